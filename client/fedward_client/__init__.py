@@ -1,0 +1,1 @@
+"""One site: its policy, its data and its answers."""

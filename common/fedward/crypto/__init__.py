@@ -1,0 +1,1 @@
+"""Identities, encrypted sums, sealed messages and patient alignment."""

@@ -1,0 +1,67 @@
+"""What a model reads: windows, or one modality's features, with their patients and labels."""
+
+import io
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import pandas as pd
+from safetensors.numpy import load_file, save
+
+from fedward.files import write_atomic
+
+UNLABELLED = -1
+
+
+@dataclass(frozen=True)
+class Samples:
+    """n samples. A patient's samples are adjacent, and windows are in order of time.
+
+    keys     n rows of text: `patient_id`, then `visit_date` (horizontal) or `sample` (vertical)
+    rows     float32, scaled by public values: a row a visit if there is a `window`, otherwise a row a sample
+    label    int8 [n]: 0, 1 or UNLABELLED
+    window   int32 [n, length]: the rows of each window, the index visit last, and -1 as left padding
+    quality  float32 [n, indicators]: from 0 (useless) to 1 (clean); modalities only
+    """
+
+    keys: pd.DataFrame
+    rows: np.ndarray
+    label: np.ndarray
+    window: np.ndarray | None = None
+    quality: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def patients(self) -> np.ndarray:
+        """Each sample's patient, numbered from 0 in order."""
+        return pd.factorize(self.keys["patient_id"])[0]
+
+    def inputs(self, chosen: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """Dense inputs. A window gains a last column that is 1 at real visits; its padding is all zero."""
+        if self.window is None:
+            return self.rows[chosen]
+        window = self.window[chosen]
+        real = (window >= 0)[..., None]
+        return np.concatenate([np.where(real, self.rows[window], 0), real], axis=-1, dtype=np.float32)
+
+    def take(self, chosen: np.ndarray) -> Self:
+        return replace(
+            self,
+            keys=self.keys.iloc[np.arange(len(self))[chosen]].reset_index(drop=True),
+            rows=self.rows[chosen] if self.window is None else self.rows,
+            label=self.label[chosen],
+            window=None if self.window is None else self.window[chosen],
+            quality=None if self.quality is None else self.quality[chosen],
+        )
+
+    def save(self, path: Path) -> None:
+        arrays = {name: np.ascontiguousarray(part) for name, part in vars(self).items() if isinstance(part, np.ndarray)}
+        arrays["keys"] = np.frombuffer(self.keys.to_parquet(index=False), np.uint8)
+        write_atomic(path, save(arrays, {"format": "fedward-samples", "version": "1"}), secret=True)
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        arrays = load_file(path)
+        return cls(keys=pd.read_parquet(io.BytesIO(arrays.pop("keys").tobytes())), **arrays)

@@ -1,0 +1,1 @@
+"""Presets, label rules, codes and synthetic cohorts. Nothing else names a disease."""

@@ -1,0 +1,1 @@
+"""Glaucoma: the preset and a synthetic cohort."""

@@ -1,0 +1,1 @@
+"""Multiple sclerosis: the preset, the label rule, drug codes and a synthetic cohort."""

@@ -1,0 +1,9 @@
+"""The error that commands print as a message, with no traceback."""
+
+
+class FedwardError(Exception):
+    """A problem that the user can fix. Its text may name patients and values, so it stays on this machine."""
+
+
+class Refusal(FedwardError):
+    """A site's reason for declining a request. Its text leaves the site: no patient id, value or count goes in it."""

@@ -1,0 +1,67 @@
+"""Files that survive a crash, carry a format version, and have one writer."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from fedward.errors import FedwardError
+
+
+def write_atomic(path: Path, content: bytes | str, *, secret: bool = False) -> None:
+    """Replace `path` whole or not at all, and return once it is on the disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.part")
+    try:
+        with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600 if secret else 0o666), "wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
+def dump_record(kind: str, fields: Mapping[str, Any], *, version: int = 1) -> bytes:
+    """JSON that says which format it is."""
+    return json.dumps({"format": f"fedward-{kind}", "version": version, **fields}, indent=1, allow_nan=False).encode()
+
+
+def parse_record(kind: str, content: bytes | str, source: object, *, version: int = 1) -> dict[str, Any]:
+    """The fields that `dump_record` was given. `source` names the content in errors."""
+    try:
+        fields = json.loads(content)
+    except (ValueError, RecursionError):
+        fields = None
+    if not isinstance(fields, dict) or fields.pop("format", None) != f"fedward-{kind}":
+        raise FedwardError(f"{source} is damaged, or is not a fedward {kind} file.")
+    if (found := fields.pop("version", None)) != version:
+        raise FedwardError(f"{source} has format version {found}; this fedward reads {version}. Upgrade fedward.")
+    return fields
+
+
+def read_record(kind: str, path: Path, *, version: int = 1) -> dict[str, Any]:
+    return parse_record(kind, path.read_bytes(), path, version=version)
+
+
+@contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    """Hold a folder for this process. The operating system lets go if the process dies."""
+    lock = FileLock(folder / ".lock", blocking=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise FedwardError(f"Another fedward process is using {folder}. Stop it, or wait for it to end.") from None
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,1 @@
+"""The plan, the noise, the private step and the ledger."""

@@ -1,0 +1,166 @@
+"""The study file. Everything that a site needs to work out its own noise is here."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from fedward.study.cohort import Cohort
+from fedward.study.modalities import Modalities
+from fedward.study.settings import Name, Settings
+
+LABELS = "labels"
+FUSION = "fusion"
+PREDICTOR = "predictor"
+MAX_SITES = 1024
+
+
+class Privacy(Settings):
+    epsilon: float | None = Field(3.0, ge=0.01, le=100)
+    delta: float = Field(1e-5, ge=1e-10, le=1e-3)
+    unit: str = Field("patient", max_length=40)
+    # How many of a patient's samples count in full in calibration and in the noised evaluation.
+    samples_per_patient: int = Field(4, ge=1)
+    size_share: float = Field(0.03, gt=0, le=0.3)
+    calibration_share: float = Field(0.1, gt=0, le=0.3)
+
+
+class Adversarial(Settings):
+    steps: int = Field(0, ge=0, le=100)
+    radius: float = Field(0.1, gt=0)
+    step_size: float = Field(0.01, gt=0)
+    weight: float = Field(0.3, ge=0, le=1)
+
+
+class Training(Settings):
+    rounds: int = Field(30, ge=1)
+    max_rounds: int = Field(100, ge=1, le=10_000)
+    local_steps: int = Field(1, ge=1, le=10_000)
+    sample_rate: float = Field(1.0, ge=0.001, le=1)
+    clip: float = Field(1.0, gt=0)
+    learning_rate: float = Field(0.5, gt=0)
+    momentum: float = Field(0.5, ge=0, lt=1)
+    # The model is the mean of the checkpoints of this last part of the rounds.
+    averaging: float = Field(0.5, ge=0, le=1)
+    loss: Literal["cross_entropy", "focal"] = "cross_entropy"
+    focal_alpha: float = Field(0.25, gt=0, lt=1)
+    focal_gamma: float = Field(2.0, ge=0)
+    pgd: Adversarial = Adversarial()
+
+    @model_validator(mode="after")
+    def _rounds_within_maximum(self) -> Self:
+        if self.rounds > self.max_rounds:
+            raise ValueError(f"rounds ({self.rounds}) is above max_rounds ({self.max_rounds})")
+        return self
+
+
+class Split(Settings):
+    by: Literal["patient", "time"] = "patient"
+    test: float = Field(0.3, gt=0, lt=1)
+
+
+class Federation(Settings):
+    # The part of a block's sites without which a round waits.
+    quorum: float = Field(0.6, gt=0, le=1)
+    # Seconds after which a round that has its quorum goes on without the rest.
+    deadline: float = Field(600, gt=0)
+
+
+class Network(Settings):
+    width: int = Field(128, ge=4, le=1024)
+    heads: int = Field(4, ge=1)
+    layers: int = Field(2, ge=1, le=12)
+    feed_forward: int = Field(256, ge=1, le=4096)
+    stride: int = Field(4, ge=1)
+    dropout: float = Field(0.1, ge=0, lt=1)
+    linear_path: bool = True
+    # The factor on the dual-stream logit. 0 leaves logistic regression.
+    deep_weight: float = Field(0.1, ge=0)
+
+    @model_validator(mode="after")
+    def _usable(self) -> Self:
+        if self.width % 2 or self.width % self.heads:
+            raise ValueError("width must be even and a multiple of heads")
+        if not self.linear_path and not self.deep_weight:
+            raise ValueError("with no linear_path, deep_weight must be above 0")
+        return self
+
+
+class _Study(Settings):
+    name: Name
+    title: str = ""
+    intended_use: str = "Research only."
+    event_rate: float = Field(gt=0, lt=1)
+    seed: int = Field(0, ge=0, lt=2**32)
+    privacy: Privacy = Privacy()
+    training: Training = Training()
+    split: Split = Split()
+    federation: Federation = Federation()
+
+
+class HorizontalStudy(Cohort, _Study):
+    kind: Literal["horizontal"] = "horizontal"
+    model: Network = Network()
+
+    def blocks(self) -> dict[str, Training]:
+        return {PREDICTOR: self.training}
+
+
+class Role(Settings):
+    """What one site holds. A role with no name goes to the next site that is enrolled."""
+
+    name: Name | None = None
+    holds: tuple[Name, ...] = Field(min_length=1)
+
+
+class Labels(Settings):
+    """How a site without labels gets its training labels."""
+
+    rule: str = "The label is the one in labels.csv."
+    epsilon: float | None = Field(2.0, gt=0, le=20)
+    # How many of a patient's samples share that epsilon. The rest do not train the encoders there.
+    samples_per_patient: int = Field(1, ge=1)
+
+
+class Alignment(Settings):
+    max_patients: int = Field(10_000, ge=1, le=200_000)
+    max_samples: int = Field(10_000, ge=1, le=400_000)
+    min_shared: int = Field(10, ge=1)
+
+
+class Fusion(Settings):
+    heads: int = Field(4, ge=1, le=16)
+    temperature: float = Field(0.5, gt=0)
+    drop_rate: float = Field(0.1, ge=0, lt=1)
+    corrupt_rate: float = Field(0.15, ge=0, lt=1)
+    # Its part of the training budget. The encoders share the rest equally.
+    share: float = Field(0.15, gt=0, lt=1)
+    training: Training = Training(rounds=20)
+
+
+class VerticalStudy(Modalities, _Study):
+    kind: Literal["vertical"] = "vertical"
+    sites: tuple[Role, ...] = Field(min_length=2, max_length=MAX_SITES)
+    labels: Labels = Labels()
+    alignment: Alignment = Alignment()
+    fusion: Fusion = Fusion()
+
+    def blocks(self) -> dict[str, Training]:
+        return dict.fromkeys(self.modalities, self.training) | {FUSION: self.fusion.training}
+
+    @model_validator(mode="after")
+    def _roles_cover_the_study(self) -> Self:
+        held = [part for role in self.sites for part in role.holds]
+        if reserved := {LABELS, FUSION} & set(self.modalities):
+            raise ValueError(f"a modality cannot be named '{reserved.pop()}'")
+        if unknown := set(held) - {LABELS, *self.modalities}:
+            raise ValueError(f"sites: '{min(unknown)}' is neither '{LABELS}' nor a modality of this study")
+        if missing := set(self.modalities) - set(held):
+            raise ValueError(f"sites: no site holds '{min(missing)}'")
+        if held.count(LABELS) != 1:
+            raise ValueError(f"sites: exactly one site must hold '{LABELS}'")
+        if self.split.by != "patient":
+            raise ValueError("split.by: a vertical study splits by patient")
+        return self
+
+
+Study = HorizontalStudy | VerticalStudy

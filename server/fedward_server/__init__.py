@@ -1,0 +1,1 @@
+"""The coordinator. It never sees a record or a decryption key."""
