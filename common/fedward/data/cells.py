@@ -1,0 +1,117 @@
+"""From a CSV file or a workbook to rows of text, within the limits on size."""
+
+import csv
+import datetime
+import re
+import zipfile
+import zlib
+from collections.abc import Callable, Generator
+from functools import partial
+from pathlib import Path
+
+from openpyxl.utils import column_index_from_string
+from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, CellError
+
+from fedward.errors import FedwardError
+from fedward.study.mapping import Mapping
+
+MAX_BYTES = 2**30
+MAX_ROWS = 5_000_000
+MAX_COLUMNS = 2_000
+MAX_CELLS = 100_000_000
+MAX_WORKBOOK_CELLS = 30_000_000
+MAX_LINE_CHARACTERS = 1_000_000
+
+WORKBOOKS = {".xlsx", ".xlsm", ".xls"}
+SEPARATORS = ",;\t|"
+_CHUNK = 2**22
+
+Rows = Generator[list[str], None, None]
+
+
+def readings(path: Path, mapping: Mapping) -> dict[str, Callable[[], Rows]]:
+    """Each way to read the file: a workbook's sheets by name, or a text file's possible separators."""
+    if not path.is_file():
+        raise FedwardError(f"{path} {'is not a file' if path.exists() else 'does not exist'}.")
+    if path.stat().st_size > MAX_BYTES:
+        raise FedwardError(f"{path} is larger than the limit of {MAX_BYTES >> 20:,} MB for a table.")
+    if path.suffix.lower() in WORKBOOKS:
+        return {name: partial(_sheet_rows, sheet, mapping) for name, sheet in _sheets(path, mapping).items()}
+    if sum(chunk.count(b"\n") for chunk in _chunks(path)) > MAX_ROWS:
+        raise FedwardError(f"{path} has more than the limit of {MAX_ROWS:,} lines.")
+    return {mark: partial(_text_rows, path, mapping, mark) for mark in mapping.separator or SEPARATORS}
+
+
+def _chunks(path: Path | zipfile.Path) -> Generator[bytes, None, None]:
+    with path.open("rb") as file:
+        while chunk := file.read(_CHUNK):
+            yield chunk
+
+
+def _text_rows(path: Path, mapping: Mapping, separator: str) -> Rows:
+    csv.field_size_limit(MAX_LINE_CHARACTERS)
+    number = 0
+    try:
+        for row in csv.reader(_lines(path, mapping.encoding), delimiter=separator, skipinitialspace=True, strict=True):
+            number += 1
+            yield row
+    except csv.Error as error:
+        raise csv.Error(f"{path}, row {number + 1}: a quotation mark is misplaced or never closed ({error}).") from None
+
+
+def _lines(path: Path, encoding: str) -> Generator[str, None, None]:
+    advice = "Save it as CSV in UTF-8 or as .xlsx, or state its `encoding` in the mapping, such as cp1252 or utf-16."
+    try:
+        with path.open(encoding=encoding, newline="") as file:
+            for number, line in enumerate(iter(partial(file.readline, MAX_LINE_CHARACTERS), ""), 1):
+                if len(line) == MAX_LINE_CHARACTERS:
+                    raise FedwardError(f"{path}, line {number}: over the limit of {MAX_LINE_CHARACTERS:,} characters.")
+                if "\0" in line:
+                    raise FedwardError(f"{path}, line {number}: a zero byte, so this is not {encoding} text. {advice}")
+                yield line.removeprefix("\ufeff")
+    except UnicodeError:
+        raise FedwardError(f"{path} is not {encoding} text. {advice}") from None
+
+
+def _sheets(path: Path, mapping: Mapping) -> dict[str, CalamineSheet]:
+    try:
+        if zipfile.is_zipfile(path):
+            _refuse_oversized(path)
+        with CalamineWorkbook.from_path(path, load_merged_cells=False) as book:
+            if mapping.sheet is not None and mapping.sheet not in book.sheet_names:
+                raise FedwardError(f"{path} has no sheet '{mapping.sheet}'. Its sheets: {', '.join(book.sheet_names)}.")
+            return {name: book.get_sheet_by_name(name) for name in book.sheet_names if mapping.sheet in (None, name)}
+    except (CalamineError, zipfile.BadZipFile, zlib.error, ValueError) as error:
+        raise FedwardError(f"{path} is not a workbook that can be opened ({error}). Save it again.") from None
+
+
+def _refuse_oversized(path: Path) -> None:
+    """Calamine unpacks a sheet whole and fills the rectangle around its cells, so measure both first."""
+    with zipfile.ZipFile(path) as archive:
+        if sum(part.file_size for part in archive.infolist()) > MAX_BYTES:
+            raise FedwardError(f"{path} unpacks to more than the limit of {MAX_BYTES >> 20:,} MB for a table.")
+        cells = 0
+        for name in archive.namelist():
+            columns, rows, tail = {b"A"}, 0, b""
+            for chunk in _chunks(zipfile.Path(archive, name)) if name.endswith(".xml") else ():
+                text = tail + chunk
+                columns.update(re.findall(rb'<c r="([A-Z]{1,3})\d[^>]*[^/>]>', text))
+                rows = max([rows, *map(int, re.findall(rb'<row r="(\d{1,9})"', text))])
+                tail = chunk[-200:]
+            cells += rows * max(column_index_from_string(column.decode()) for column in columns)
+            if cells > MAX_WORKBOOK_CELLS:
+                raise FedwardError(f"{path} spans more than the limit of {MAX_WORKBOOK_CELLS:,} cells for a workbook.")
+
+
+def _sheet_rows(sheet: CalamineSheet, mapping: Mapping) -> Rows:
+    for row in sheet.iter_rows(preserve_errors=True) if sheet.height else ():
+        yield [cell if isinstance(cell, str) else _cell_text(cell, mapping.decimal or ".") for cell in row]
+
+
+def _cell_text(cell: object, decimal: str) -> str:
+    if isinstance(cell, float):
+        # Excel keeps 15 digits. A longer id comes out with an exponent here, and is refused as an id.
+        return f"{cell:.15g}".replace(".", decimal)
+    if isinstance(cell, datetime.date):
+        return cell.isoformat()
+    return cell.value if isinstance(cell, CellError) else str(cell)
