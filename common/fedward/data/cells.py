@@ -77,10 +77,11 @@ def _sheets(path: Path, mapping: Mapping) -> dict[str, CalamineSheet]:
     try:
         if zipfile.is_zipfile(path):
             _refuse_oversized(path)
-        with CalamineWorkbook.from_path(path, load_merged_cells=False) as book:
+        with CalamineWorkbook.from_path(path) as book:
             if mapping.sheet is not None and mapping.sheet not in book.sheet_names:
                 raise FedwardError(f"{path} has no sheet '{mapping.sheet}'. Its sheets: {', '.join(book.sheet_names)}.")
-            return {name: book.get_sheet_by_name(name) for name in book.sheet_names if mapping.sheet in (None, name)}
+            names = [name for name in book.sheet_names if mapping.sheet in (None, name)]
+            return {name: book.get_sheet_by_name(name, load_merged_cells=False) for name in names}
     except (CalamineError, zipfile.BadZipFile, zlib.error, ValueError) as error:
         raise FedwardError(f"{path} is not a workbook that can be opened ({error}). Save it again.") from None
 

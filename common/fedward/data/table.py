@@ -4,7 +4,7 @@
     ids, label = table.ids("patient_id"), table.yes_no("label", required=True)
     table.problems.raise_any()
 
-A parser never raises: it records each bad cell in `problems`, and returns it as missing. An absent column is all missing.
+A parser records each bad cell in `problems`, and returns it as missing. An absent column is all missing.
 """
 
 import csv

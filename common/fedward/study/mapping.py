@@ -28,13 +28,13 @@ DateOrder = Literal["dmy", "mdy", "ymd"]
 
 class Mapping(Settings):
     # The study's name for a column -> the site's header.
-    columns: dict[str, Text] = {}
+    columns: dict[str, Text] = Field(default_factory=dict)
     # Column -> the site's code -> the study's value, or null for a missing one.
-    codes: dict[str, dict[Text, Meaning]] = {}
+    codes: dict[str, dict[Text, Meaning]] = Field(default_factory=dict)
     # Further marks of a missing value, in every column but ids.
     missing: tuple[Text, ...] = ()
     # Column -> a unit that the study names, or the factor that gives the study's unit.
-    units: dict[str, float | str] = {}
+    units: dict[str, float | str] = Field(default_factory=dict)
     date_order: DateOrder | None = None
     decimal: Literal[".", ","] | None = None
     thousands: Literal[".", ",", " ", "'"] | None = None
@@ -44,7 +44,7 @@ class Mapping(Settings):
     header_rows: int = Field(1, ge=1, le=3)
     # For an entry of `tables`: its file, relative to the data's folder.
     file: str | None = None
-    tables: dict[str, "Mapping"] = {}
+    tables: dict[str, "Mapping"] = Field(default_factory=dict)
 
     @field_validator("encoding")
     @classmethod
