@@ -4,7 +4,7 @@ Every number here is public, so one patient's features never depend on another p
 vectors and references are opened only by the coordinator, at enrolment: a site validates a study without them.
 """
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -63,13 +63,17 @@ class TextModality(_Embedded):
     backbone: str = "sentence-transformers/all-MiniLM-L6-v2"
     # A word2vec file, most frequent words first. Without one, word vectors are derived from the backbone.
     vectors: str | None = None
-    dimensions: int = Field(
-        default_factory=lambda given: 384 if given.get("encoder") == "sentence" else 300, ge=1, le=4096
-    )
     # How much is read: of a note with word vectors, of each sentence with the sentence encoder.
     max_tokens: int = Field(200, ge=8, le=512)
     # A note with fewer words has lower quality.
     full_words: int = Field(25, ge=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _usual_dimensions(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {"dimensions": 300 if given.get("encoder") == "word_vectors" else 384} | given
 
     @model_validator(mode="after")
     def _vectors_are_used(self) -> Self:

@@ -1,0 +1,106 @@
+"""Photographs: CLAHE, a pretrained network with global average pooling, and quality from focus and exposure."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import cv2
+import numpy as np
+
+from fedward.data.modalities.backbones import CONFIG, WEIGHTS, fetch, load_weights, save_weights
+from fedward.data.modalities.embedded import Backbone, EmbeddedReader, Encode
+from fedward.data.modalities.photographs import decode, locate, read_photograph
+from fedward.errors import FedwardError
+from fedward.study.modalities import ImageModality
+
+if TYPE_CHECKING:
+    import torch
+
+
+class ImageBackbone(Backbone[ImageModality]):
+    batch = 8
+    suffixes = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".dcm")
+
+    def files(self) -> tuple[str, ...]:
+        return CONFIG, WEIGHTS
+
+    def fetch(self) -> None:
+        shutil.copyfile(fetch(self.spec.backbone, CONFIG), self.path(CONFIG))
+        save_weights(self._model(fetch(self.spec.backbone, WEIGHTS)), self.path(WEIGHTS))
+
+    def prepare(self, content: bytes) -> np.ndarray:
+        return decode(content, self.spec.size)
+
+    def blank(self) -> np.ndarray:
+        return np.zeros((self.spec.size, self.spec.size, 3), np.uint8)
+
+    def load(self) -> Encode:
+        import torch
+        from torch.fx.experimental.optimization import fuse
+
+        model = fuse(self._model(self.path(WEIGHTS)), inplace=True).to(memory_format=torch.channels_last)
+        trained_on = json.loads(self.path(CONFIG).read_bytes())["pretrained_cfg"]
+        mean, spread = (255 * torch.tensor(trained_on[key]) for key in ("mean", "std"))
+
+        def encode(pictures: list[np.ndarray]) -> np.ndarray:
+            pixels = torch.from_numpy(np.stack([enhance(picture, self.spec.clahe) for picture in pictures]))
+            with torch.inference_mode():
+                vectors = model(((pixels - mean) / spread).permute(0, 3, 1, 2)).numpy()
+            return np.hstack([vectors, [quality(picture) for picture in pictures]])
+
+        return encode
+
+    def _model(self, weights: Path) -> "torch.nn.Module":
+        import timm
+
+        architecture = json.loads(self.path(CONFIG).read_bytes()).get("architecture")
+        # timm would fetch a name such as hf-hub:x, so only the names that it has built in are passed to it.
+        if architecture not in timm.list_models():
+            raise FedwardError(f"modalities.{self.name}: the backbone '{self.spec.backbone}' is not a timm model.")
+        model = timm.create_model(architecture, pretrained=False, num_classes=0)
+        load_weights(model, weights)
+        return model
+
+
+class ImageReader(EmbeddedReader):
+    spec: ImageModality
+
+    @staticmethod
+    def columns(spec: ImageModality) -> list[str]:
+        return ["path"]
+
+    def parse(self) -> None:
+        self.paths: list[str] = self.table.text("path").tolist()
+
+    def backbone(self, assets: Path) -> ImageBackbone:
+        return ImageBackbone(self.name, self.spec, assets)
+
+    def file(self, row: int) -> Path:
+        return locate(self.folder, self.paths[row])
+
+    def content(self, row: int) -> bytes:
+        return read_photograph(self.file(row))
+
+
+def enhance(picture: np.ndarray, limit: float) -> np.ndarray:
+    """CLAHE on lightness alone, which leaves colours as they are."""
+    if not limit:
+        return picture
+    lab = cv2.cvtColor(picture, cv2.COLOR_RGB2LAB)
+    lab[..., 0] = cv2.createCLAHE(limit, (8, 8)).apply(lab[..., 0])
+    return cv2.cvtColor(lab, cv2.COLOR_LAB2RGB)
+
+
+def quality(picture: np.ndarray) -> tuple[float, float]:
+    """Focus and exposure, judged in the middle of the picture: its corners may be a camera's black mask."""
+    picture = cv2.resize(picture, (224, 224), interpolation=cv2.INTER_AREA)
+    middle = np.s_[40:-40, 40:-40]
+    grey = cv2.cvtColor(picture, cv2.COLOR_RGB2GRAY).astype(np.float32)
+    scales = [grey[middle], *(cv2.GaussianBlur(grey, (0, 0), sigma)[middle] for sigma in (1, 2, 6))]
+    # Ratios of contrast between scales do not depend on brightness. Blur removes detail; noise adds only grain.
+    grain, detail, shapes = np.diff(scales, axis=0).std(axis=(1, 2)) + 1e-3
+    focus = np.interp(detail / shapes, (0.14, 0.26), (0, 1)) * np.interp(grain / detail, (1.8, 3.5), (1, 0))
+    light = picture[middle].max(axis=2)
+    exposure = np.interp(light.mean(), (25, 75), (0, 1)) * np.interp((light > 250).mean(), (0.35, 0.95), (1, 0))
+    return float(focus), float(exposure)
