@@ -9,6 +9,7 @@ A parser records each bad cell in `problems`, and returns it as missing. An abse
 
 import csv
 import datetime
+import re
 from collections import abc
 from collections.abc import Iterable, Sequence
 from contextlib import closing
@@ -181,8 +182,8 @@ class Table:
     def categories(self, column: str, levels: abc.Mapping[str, Iterable[str]], *, required: bool = False) -> np.ndarray:
         """Each row's position in `levels` (a level -> its other spellings), or -1 where missing."""
         codes, values = self._distinct(column, required)
-        known = {_code(name): at for at, (level, names) in enumerate(levels.items()) for name in (*names, level)}
-        found = np.array([known.get(_code(value), -1) for value in values], np.int64)
+        known = {_spelling(name): at for at, (level, names) in enumerate(levels.items()) for name in (*names, level)}
+        found = np.array([known.get(_spelling(value), -1) for value in values], np.int64)
         unknown = (found < 0) & (values != "").to_numpy()
         first = ~pd.Series(codes).duplicated().to_numpy()
         fix = f"Say what it means in the mapping: `codes: {{{column}: {{THE_CODE: {list(levels)[-1]}}}}}`"
@@ -315,6 +316,11 @@ def _body(header: Header, places: dict[str, int], source: str, workbook: bool, p
 
 def _code(text: str) -> str:
     return text.strip().lower().removesuffix(".0").removesuffix(",0")
+
+
+def _spelling(text: str) -> str:
+    """A level's name without trademark signs or the spaces and hyphens within it."""
+    return re.sub(r"[\u00ae\u2122]|(?<=[a-z])[\s_-]+(?=\w)", "", _code(text))
 
 
 def _codes(values: pd.Series) -> pd.Series:

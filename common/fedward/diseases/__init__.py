@@ -1,1 +1,43 @@
-"""Presets, label rules, codes and synthetic cohorts. Nothing else names a disease."""
+"""Everything that names a disease. Each folder here is found by name and loaded only when it is needed.
+
+A folder may hold `presets/*.yaml`; `synth.py` with `write`, `DEFAULT_PATIENTS` and `DATA_NAME`; and `LABEL_RULES`.
+"""
+
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from pkgutil import iter_modules
+from types import ModuleType
+from typing import NamedTuple
+
+from fedward.errors import FedwardError
+
+
+class LabelRule(NamedTuple):
+    """A rule in plain words, and its `fedward.data.rule.Rule` class as `module:name`."""
+
+    words: str
+    implementation: str
+
+
+def names() -> list[str]:
+    return [module.name for module in iter_modules(__path__) if module.ispkg]
+
+
+@cache
+def label_rules() -> dict[str, LabelRule]:
+    folders = [import_module(f"{__name__}.{disease}") for disease in names()]
+    return {name: rule for folder in folders for name, rule in getattr(folder, "LABEL_RULES", {}).items()}
+
+
+def generator(disease: str) -> ModuleType:
+    if disease not in names():
+        raise FedwardError(f"There is no synthetic cohort for '{disease}'. Choose from {', '.join(names())}.")
+    return import_module(f"{__name__}.{disease}.synth")
+
+
+def synthesise(disease: str, out: Path, *, patients: int | None = None, seed: int = 0) -> None:
+    module = generator(disease)
+    if (patients is not None and patients < 1) or seed < 0:
+        raise FedwardError("The number of patients must be at least 1, and the seed at least 0.")
+    module.write(out, patients=patients or module.DEFAULT_PATIENTS, seed=seed)

@@ -1,10 +1,16 @@
 """The part of a horizontal study that turns a visit table into labelled windows."""
 
-from typing import NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field, model_validator
 
+from fedward import diseases
+from fedward.study.mapping import Text
 from fedward.study.settings import Settings
+
+PATIENT = "patient_id"
+TIME = "visit_date"
+EVENT_TIME = "event_time"
 
 
 class Input(NamedTuple):
@@ -14,11 +20,134 @@ class Input(NamedTuple):
     continuous: bool
 
 
+class Feature(Settings):
+    """One column of the visit table, or one worked out from it. Its centre and scale are public, never from data."""
+
+    kind: Literal["number", "binary", "category"] = "number"
+    # A typical value. For a binary feature, the typical share of yes, or of the second level.
+    centre: float = 0.0
+    # A typical distance from the centre. With `log`, in natural-log units.
+    scale: float = Field(1.0, gt=0)
+    # Use log(value + offset).
+    log: bool = False
+    offset: float = Field(0.0, ge=0)
+    # Values outside are refused as errors.
+    range: tuple[float, float] | None = None
+    # Units that a site's mapping may name, each with the factor that gives the study's unit.
+    units: dict[str, float] = Field(default_factory=dict)
+    # Each level with its other spellings, and each level's typical share.
+    levels: dict[Text, tuple[Text, ...]] = Field(default_factory=dict, max_length=64)
+    shares: dict[Text, Annotated[float, Field(ge=0, le=1)]] = Field(default_factory=dict)
+    # The column must exist, and a visit with no value of its own in it is not scored.
+    required: bool = False
+    # What a visit without a value gets: the last one, the last one plus the years since, or the centre.
+    fill: Literal["last", "years", "centre"] = "last"
+    # Not read, but worked out: days since the previous visit, or the change in the feature `of`.
+    derive: Literal["interval", "change"] | None = None
+    of: str | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        allowed = {"number": (0,), "binary": (0, 2), "category": range(2, 65)}[self.kind]
+        if len(self.levels) not in allowed:
+            raise ValueError("a category needs two or more levels, a binary feature two or none, and a number none")
+        if unknown := set(self.shares) - set(self.levels):
+            raise ValueError(f"shares: '{min(unknown)}' is not one of the levels")
+        spellings = [name for level, names in self.levels.items() for name in {n.lower() for n in (level, *names)}]
+        if twice := {name for name in spellings if spellings.count(name) > 1}:
+            raise ValueError(f"levels: '{min(twice)}' belongs to two levels")
+        if self.kind != "number" and (self.log or self.derive or self.range or self.units or self.fill == "years"):
+            raise ValueError("log, derive, range, units and `fill: years` are for numbers")
+        if self.kind == "number" and not {"centre", "scale"} <= self.model_fields_set:
+            raise ValueError("a number needs a centre and a scale, from clinical knowledge and not from the data")
+        if self.log and self.centre + self.offset <= 0:
+            raise ValueError("with log, centre + offset must be above 0")
+        if self.range and not self.range[0] <= self.centre <= self.range[1]:
+            raise ValueError("the centre must lie within the range")
+        if (self.derive == "change") != (self.of is not None):
+            raise ValueError("`derive: change` and `of` go together")
+        return self
+
+
+class Criterion(Settings):
+    """What a feature must be at the index visit. An unknown value fails."""
+
+    min: float | None = None
+    max: float | None = None
+    one_of: tuple[Text, ...] = ()
+
+
+class Endpoint(Settings):
+    """A disease's label rule by name, or `event_time` with the keys below."""
+
+    rule: str = EVENT_TIME
+    # The columns that say when follow-up ended, on the visits' time axis, and why.
+    time: str | None = None
+    status: str | None = None
+    event: tuple[Text, ...] = Field(("1", "yes", "true"), min_length=1)
+    censored: tuple[Text, ...] = ("0", "no", "false")
+    horizon: int | None = Field(None, ge=1, le=36_500)
+    event_name: str = "the event"
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        given = [self.time, self.status, self.horizon]
+        if self.rule not in (rules := [*diseases.label_rules(), EVENT_TIME]):
+            raise ValueError(f"'{self.rule}' is none of {', '.join(rules)}")
+        if self.rule == EVENT_TIME and None in given:
+            raise ValueError("an event-time endpoint needs time, status and horizon (in days)")
+        if self.rule != EVENT_TIME and any(given):
+            raise ValueError(f"the rule '{self.rule}' takes no time, status or horizon")
+        if both := set(self.event) & set(self.censored):
+            raise ValueError(f"'{min(both)}' is under both event and censored")
+        return self
+
+
+def _by_name(given: Any) -> Any:
+    return {"rule": given} if isinstance(given, str) else given
+
+
 class Cohort(Settings):
     window: int = Field(12, ge=1, le=64)
+    # Headers for this study's columns, where they differ from the names. A site's mapping overrides them.
+    columns: dict[str, Text] = Field(default_factory=dict)
+    # Whether visit_date and the other times are calendar dates or day numbers.
+    time_axis: Literal["date", "day"] = "date"
+    features: dict[str, Feature] = Field(min_length=1, max_length=256)
+    endpoint: Annotated[Endpoint, BeforeValidator(_by_name)]
+    include: dict[str, Criterion] = Field(default_factory=dict)
 
     def inputs(self) -> list[Input]:
-        raise NotImplementedError
+        """The columns of `Samples.rows`, in order. A category has one for each level."""
+        return [
+            Input(column, feature.kind == "number")
+            for name, feature in self.features.items()
+            for column in ([f"{name}={level}" for level in feature.levels] if feature.kind == "category" else [name])
+        ]
 
     def label_rule(self) -> str:
-        raise NotImplementedError
+        if self.endpoint.rule != EVENT_TIME:
+            return diseases.label_rules()[self.endpoint.rule].words
+        return (
+            f"The label is 1 for {self.endpoint.event_name} within {self.endpoint.horizon} days after the visit, and 0 "
+            "if the patient was followed that long without it. A visit with shorter follow-up and no event is left "
+            "out, as is a patient's first."
+        )
+
+    @model_validator(mode="after")
+    def _names_fit(self) -> Self:
+        if barred := {PATIENT, TIME, self.endpoint.time, self.endpoint.status} & set(self.features):
+            raise ValueError(f"features: '{barred.pop()}' is an id, a time or the outcome, and cannot be a feature")
+        for name, feature in self.features.items():
+            source = self.features.get(feature.of or "")
+            if feature.of and (source is None or source.kind != "number" or source.derive):
+                raise ValueError(f"features.{name}: '{feature.of}' is not a number that this study reads")
+        for name, criterion in self.include.items():
+            if name not in self.features:
+                raise ValueError(f"include: '{name}' is not a feature of this study")
+            levels, bounded = self.features[name].levels, (criterion.min, criterion.max) != (None, None)
+            if bounded == bool(levels) or bool(criterion.one_of) != bool(levels) or set(criterion.one_of) - set(levels):
+                raise ValueError(
+                    f"include.{name}: give " + (f"one_of, from {', '.join(levels)}" if levels else "min or max")
+                )
+        return self
