@@ -52,12 +52,14 @@ def find_header(path: Path, mapping: Mapping, required: Sequence[str], optional:
     ]
     if not found:
         raise FedwardError(f"{path} is empty, or its first {HEADER_WITHIN_ROWS} rows hold no header that can be read.")
-    complete = [header.reading for header in found if header.holds(needed) == len(needed)]
+    best = max(found, key=lambda header: (header.holds(needed), header.holds(wanted), len(header.names)))
+    telling = needed or {fold(name) for name in best.names} & wanted
+    complete = [header.reading for header in found if header.holds(telling) == len(telling)]
     if path.suffix.lower() in WORKBOOKS and len(complete) > 1:
         raise FedwardError(
             f"{path}: the sheets {', '.join(complete)} could each be the table. Set `sheet` in the mapping."
         )
-    return max(found, key=lambda header: (header.holds(needed), header.holds(wanted), len(header.names)))
+    return best
 
 
 def _header(path: Path, reading: str, rows: Callable[[], Rows], wanted: set[str], depth: int) -> Header | None:
@@ -103,5 +105,10 @@ def suggest(absent: Iterable[str], headers: Iterable[str]) -> dict[str, str]:
 
 def _likeness(name: str, header: str) -> float:
     known, given = [fold(other) for other in (name, *_OTHER_NAMES.get(name, ()))], fold(header)
-    within = any(len(other) > 3 and given.startswith(other) for other in known)
-    return max(0.7 * within, *(difflib.SequenceMatcher(None, other, given).ratio() for other in known))
+    # A short name is close to too many others: it must be the header's first word.
+    first_word = fold(re.split(r"[\W_]", header)[0])
+    begins = any(given.startswith(other) if len(other) > 3 else first_word == other for other in known)
+    ratios = (
+        difflib.SequenceMatcher(None, other, given).ratio() for other in known if len(other) > 3 or other == given
+    )
+    return max([0.7 * begins, *ratios])

@@ -65,6 +65,7 @@ class Table:
     source: str
     frame: pd.DataFrame
     headers: dict[str, str]
+    spare: list[str]
     suggestions: dict[str, str]
     mapping: Mapping
     separator: str | None
@@ -78,7 +79,7 @@ class Table:
 
     def others(self) -> list[str]:
         """The columns that were not asked for."""
-        return [column for column in self.frame if column not in self.headers]
+        return list(self.spare)
 
     def settled(self) -> Mapping:
         """The mapping with every whole-table decision written in, so that no row can change how another is read."""
@@ -147,8 +148,6 @@ class Table:
         """float64 in the study's unit, NaN where missing. `units` gives the factor for each unit a mapping may name."""
         codes, values = self._distinct(column, required)
         decimal = self._decimal
-        if decimal != self.mapping.decimal and column not in self.headers:
-            decimal = decimal_mark(values, decimal)
         numbers = parse_numbers(values, decimal, self.mapping.thousands)
         bad = np.isnan(numbers) & (values != "").to_numpy()
         marked = values.str.fullmatch(r"[+-]?\d[\d., ']*\d").to_numpy(bool)
@@ -221,7 +220,7 @@ class Table:
 
     @cached_property
     def _evidence(self) -> pd.Series:
-        columns = [column for column in self.headers if not column.endswith("_id")]
+        columns = [column for column in self.frame if not column.endswith("_id")]
         return pd.concat([pd.Series([], dtype="str"), *(self._distinct(column, False)[1] for column in columns)])
 
     @cached_property
@@ -260,12 +259,13 @@ def read_table(
     for at, name in enumerate(names):
         if at not in headers.values():
             places_of[f"{name} (column {at + 1})" if name in places_of or name in mapping.columns else name] = at
-    spare = [names[at] for column, at in places_of.items() if column not in headers]
-    suggestions = suggest((column for column in [*required, *optional] if column not in headers), spare)
+    spare = {column: names[at] for column, at in places_of.items() if column not in headers}
+    suggestions = suggest((column for column in [*required, *optional] if column not in headers), spare.values())
     table = Table(
         source=source,
-        frame=pd.DataFrame(columns=list(places_of)),
+        frame=pd.DataFrame(columns=list(headers)),
         headers={column: names[at] for column, at in headers.items()},
+        spare=list(spare),
         suggestions=suggestions,
         mapping=mapping,
         separator=None if workbook else header.reading,
@@ -274,8 +274,7 @@ def read_table(
     if not set(required) <= set(headers):
         table.require(required)
         problems.raise_any()
-    frame = _body(header, places_of if keep_others else headers, source, workbook, problems)
-    table.frame = frame.assign(**{column: "" for column in places_of if column not in frame})
+    table.frame = _body(header, places_of if keep_others else headers, source, workbook, problems)
     return table
 
 

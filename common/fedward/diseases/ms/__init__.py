@@ -15,8 +15,8 @@ LABEL_RULES = {
     ),
     "edss": LabelRule(f"The label is 1 for {_RISE} A relapse alone is not an event.", f"{__name__}.label:Worsening"),
     "simple": LabelRule(
-        "The label is 1 for a relapse or an EDSS rise in days 1-183 after the visit. A rise is 1.0, or 0.5 from 5.5 up, "
-        "and is still there at the first scored visit 90 or more days later. An unconfirmed rise counts as 0.",
+        "The label is 1 for a relapse or an EDSS rise in days 1-183 after the visit. A rise is 1.0, or 0.5 from 5.5 "
+        "up, and is still there at the first scored visit 90 or more days later. An unconfirmed rise counts as 0.",
         f"{__name__}.label:Simple",
     ),
 }

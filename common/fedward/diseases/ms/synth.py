@@ -1,7 +1,7 @@
 """A made-up cohort for demonstrations and tests. No figure measured on it says anything about real patients.
 
-Each patient has a hidden inflammatory activity, which drives relapses and new lesions, fades with age and is damped
-by treatment, and a hidden pace of progression. Sites differ in their patients, visit spacing, MRI use and drugs.
+Each patient has a hidden inflammatory activity, which drives relapses and new lesions, comes in flares, fades with age
+and is damped by treatment, and a hidden pace of progression. Sites differ in patients, visit spacing, MRI use and drugs.
 """
 
 from pathlib import Path
@@ -48,7 +48,7 @@ def cohort(patients: int, seed: int) -> pd.DataFrame:
     male = rng.random(n) < 0.3
     onset = np.clip(rng.lognormal(np.log(30), 0.28, n), 12, 65)
     duration = np.minimum(rng.gamma(1.6, 4.5 + severity), 40)
-    activity = rng.gamma(1.5, 1 / 1.5, n)
+    activity, flare = rng.exponential(1, n), rng.normal(0, 1, n)
     pace = rng.gamma(1.5, 1 / 1.5, n) * np.where(male, 1.2, 1) * np.exp((onset - 30) / 40)
     disability = np.clip(1.2 + severity + 0.14 * duration * np.sqrt(pace) + rng.normal(0, 0.8, n), 0, 7.5)
     lesions = rng.poisson((6 + 0.7 * duration) * np.sqrt(activity) * rng.lognormal(0, 0.35, n)) + 2
@@ -63,7 +63,9 @@ def cohort(patients: int, seed: int) -> pd.DataFrame:
     unseen, rows = np.zeros(n, int), []
     for visit, years in enumerate(gaps / 365.25):
         duration = duration + years
-        inflammation = activity * leaves[drug] * np.exp(-(onset + duration - 38) / 30)
+        memory = np.exp(-years / 1.5)
+        flare = memory * flare + rng.normal(0, np.sqrt(1 - memory**2))
+        inflammation = activity * np.exp(0.7 * flare - 0.25) * leaves[drug] * np.exp(-(onset + duration - 38) / 30)
         relapse = rng.poisson(0.75 * inflammation * years) > 0
         new = rng.poisson(1.1 * inflammation * years + 0.5 * relapse)
         lesions, unseen = lesions + new, unseen + new

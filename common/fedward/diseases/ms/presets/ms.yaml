@@ -3,7 +3,7 @@ title: Multiple sclerosis progression within 6 months
 intended_use: >-
   Research only. Estimates, at a visit of a patient with multiple sclerosis, the risk of a relapse or of confirmed
   disability worsening in the next 6 months. It is not a medical device and must not decide treatment.
-event_rate: 0.25
+event_rate: 0.2
 endpoint: progression
 
 # Centres and scales are round values for a clinic's relapsing and secondary progressive patients.
