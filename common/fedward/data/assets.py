@@ -1,7 +1,6 @@
 """The public files that a study needs. The coordinator fetches them once; nothing else uses the network."""
 
 import hashlib
-import importlib
 import os
 import shutil
 import tempfile
@@ -20,6 +19,7 @@ from fedward.data.modalities.photographs import read_photograph
 from fedward.data.modalities.reader import Unusable
 from fedward.data.modalities.reference import fit_reference
 from fedward.data.modalities.text import TextBackbone
+from fedward.diseases import generator
 from fedward.errors import FedwardError
 from fedward.study.modalities import QUALITY_INDICATORS, SYNTHETIC, ImageModality, Modalities, TextModality
 
@@ -90,13 +90,9 @@ def _prepared(backbone: Backbone[Any], path: Path) -> Any:
 
 
 def _generator(reference: str) -> ModuleType:
-    disease = reference.removeprefix(SYNTHETIC)
-    try:
-        module = importlib.import_module(f"fedward.diseases.{disease}.synth")
-    except ModuleNotFoundError:
-        module = None
-    if module is None or not hasattr(module, "write_reference"):
-        raise FedwardError(f"reference: there is no generator of notes and photographs named '{disease}'.")
+    module = generator(reference.removeprefix(SYNTHETIC))
+    if not hasattr(module, "write_reference"):
+        raise FedwardError(f"reference: '{reference}' draws no notes or photographs.")
     return module
 
 

@@ -25,6 +25,8 @@ from fedward.study.schema import LABELS
 
 KEYS = ["patient_id", "sample"]
 QUEUE = "queue"
+# Inputs listed for each reason. All are counted.
+MAX_LISTED = 1000
 _READERS: dict[str, type[Reader]] = {
     "text": TextReader,
     "image": ImageReader,
@@ -82,7 +84,9 @@ class ModalityData:
             quality=np.array([q for _, q in found.values()], np.float32).reshape(-1, QUALITY_INDICATORS).clip(0, 1),
         )
         findings = Findings({"samples wanted": len(wanted), "samples with input": len(samples)})
+        unmatched = inputs["patient_id"].isin(wanted["patient_id"]) & ~inputs["row"].isin(pairs["row"])
         dropped = {
+            "the patient is wanted, but not under this sample key": unmatched.sum(),
             "the input is dated after its label": pairs["row"][late].nunique(),
             "the input has no date, so it may be later than its label": pairs["row"][undated].nunique(),
         }
@@ -94,7 +98,11 @@ class ModalityData:
     def _report(self, findings: Findings, problems: dict[int, str], dropped: dict[str, int]) -> None:
         findings.exclusions |= {reason: int(n) for reason, n in dropped.items() if n} | Counter(problems.values())
         table, patients = self.reader.table, self.reader.keys["patient_id"]
+        listed = Counter[str]()
         for row, reason in sorted(problems.items()):
+            listed[reason] += 1
+            if listed[reason] > MAX_LISTED:
+                continue
             named = f" ({self.reader.paths[row]!r})" if isinstance(self.reader, ImageReader) else ""
             findings.notes.append(
                 f"{table.source}, row {table.frame.index[row]}, patient {patients.iat[row]}: {reason}{named}."

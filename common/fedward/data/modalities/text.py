@@ -103,7 +103,7 @@ class TextBackbone(Backbone[TextModality]):
             raise FedwardError(f"modalities.{self.name}: '{self.spec.backbone}' is not a model that transformers has.")
         # Named here, since a config file could name an attention kernel that would be downloaded.
         model = AutoModel.from_config(
-            AutoConfig.for_model(**settings), trust_remote_code=False, attn_implementation="sdpa", dtype="float32"
+            AutoConfig.for_model(**settings), trust_remote_code=False, attn_implementation="eager", dtype="float32"
         )
         load_weights(model, weights)
         return model
