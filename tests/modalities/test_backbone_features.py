@@ -25,7 +25,7 @@ from fedward.study.mapping import Mapping
 from fedward.study.modalities import Modalities
 
 corrupt = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/corrupt.py"))["corrupt"]
-STUDY = load_study("glaucoma", ["modalities.notes.reference=null", "modalities.images.reference=null"])
+STUDY = load_study("glaucoma", ["modalities.notes={kind: text, encoder: sentence}", "modalities.images.reference=null"])
 
 
 @pytest.fixture(scope="module")
@@ -129,9 +129,10 @@ def test_own_word_vectors_weigh_rare_words_more_and_a_site_needs_no_source_file(
 def test_derived_word_vectors_put_related_words_close(tmp_path):
     study = study_of(notes={"kind": "text", "encoder": "word_vectors"})
     fetch_assets(study, tmp_path / "assets")
-    write_notes(tmp_path, [("a", "physician"), ("b", "doctor"), ("c", "railway")])
+    write_notes(tmp_path, [("a", "physician"), ("b", "doctor"), ("c", "railway"), ("d", "the"), ("e", "眼圧 ok\u200b")])
     rows = features("notes", tmp_path, tmp_path / "assets", study=study).rows
-    assert rows.shape == (3, 300) and rows[0] @ rows[1] > 0.5 > rows[0] @ rows[2]
+    assert rows.shape == (5, 300) and np.isfinite(rows).all()
+    assert rows[0] @ rows[1] > 0.5 > rows[0] @ rows[2]
 
 
 def test_a_local_backbone_and_reference_centre_and_project_and_are_read_again_when_changed(folder, tmp_path, own_cache):

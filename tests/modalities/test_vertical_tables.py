@@ -192,7 +192,7 @@ def test_tables_and_signals_need_no_assets(tmp_path):
         (CURVE | {"channels": {"time": PRESSURE}}, "is a key"),
         ({"kind": "table"}, "needs numeric or categorical"),
         ({"kind": "image", "components": 8}, "need a reference"),
-        ({"kind": "text", "vectors": "words.bin"}, "needs encoder"),
+        ({"kind": "text", "encoder": "sentence", "vectors": "words.bin"}, "needs encoder"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(spec, message):

@@ -59,7 +59,7 @@ class _Embedded(Settings):
 
 class TextModality(_Embedded):
     kind: Literal["text"] = "text"
-    encoder: Literal["sentence", "word_vectors"] = "sentence"
+    encoder: Literal["sentence", "word_vectors"] = "word_vectors"
     backbone: str = "sentence-transformers/all-MiniLM-L6-v2"
     # A word2vec file, most frequent words first. Without one, word vectors are derived from the backbone.
     vectors: str | None = None
@@ -73,7 +73,7 @@ class TextModality(_Embedded):
     def _usual_dimensions(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        return {"dimensions": 300 if given.get("encoder") == "word_vectors" else 384} | given
+        return {"dimensions": 384 if given.get("encoder") == "sentence" else 300} | given
 
     @model_validator(mode="after")
     def _vectors_are_used(self) -> Self:

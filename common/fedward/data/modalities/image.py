@@ -5,7 +5,6 @@ import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import cv2
 import numpy as np
 
 from fedward.data.modalities.backbones import CONFIG, WEIGHTS, fetch, load_weights, save_weights
@@ -85,6 +84,8 @@ class ImageReader(EmbeddedReader):
 
 def enhance(picture: np.ndarray, limit: float) -> np.ndarray:
     """CLAHE on lightness alone, which leaves colours as they are."""
+    import cv2
+
     if not limit:
         return picture
     lab = cv2.cvtColor(picture, cv2.COLOR_RGB2LAB)
@@ -94,6 +95,8 @@ def enhance(picture: np.ndarray, limit: float) -> np.ndarray:
 
 def quality(picture: np.ndarray) -> tuple[float, float]:
     """Focus and exposure, judged in the middle of the picture: its corners may be a camera's black mask."""
+    import cv2
+
     picture = cv2.resize(picture, (224, 224), interpolation=cv2.INTER_AREA)
     middle = np.s_[40:-40, 40:-40]
     grey = cv2.cvtColor(picture, cv2.COLOR_RGB2GRAY).astype(np.float32)

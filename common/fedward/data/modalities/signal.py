@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from scipy.signal import savgol_filter
 
 from fedward.data.modalities.reader import Features, Measured, Reader
 from fedward.study.modalities import SignalModality
@@ -65,6 +64,8 @@ class SignalReader(Reader):
 
     def _resample(self, points: np.ndarray, readings: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The smoothed mean at each grid point, and where it rests on a reading or on a short gap between two."""
+        from scipy.signal import savgol_filter
+
         spec = self.spec
         filled, slot, counts = np.unique(points, return_inverse=True, return_counts=True)
         series = np.bincount(slot, np.clip(readings, -spec.clamp, spec.clamp)) / counts
