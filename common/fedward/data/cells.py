@@ -25,6 +25,8 @@ MAX_LINE_CHARACTERS = 1_000_000
 WORKBOOKS = {".xlsx", ".xlsm", ".xls"}
 SEPARATORS = ",;\t|"
 _CHUNK = 2**22
+_FILLED_CELL = re.compile(rb"""[<:]c\s[^<>]*?\br=["']([A-Z]{1,3})(\d+)[^<>]*(?<!/)>""")
+csv.field_size_limit(MAX_LINE_CHARACTERS)
 
 Rows = Generator[list[str], None, None]
 
@@ -37,9 +39,16 @@ def readings(path: Path, mapping: Mapping) -> dict[str, Callable[[], Rows]]:
         raise FedwardError(f"{path} is larger than the limit of {MAX_BYTES >> 20:,} MB for a table.")
     if path.suffix.lower() in WORKBOOKS:
         return {name: partial(_sheet_rows, sheet, mapping) for name, sheet in _sheets(path, mapping).items()}
-    if sum(chunk.count(b"\n") for chunk in _chunks(path)) > MAX_ROWS:
-        raise FedwardError(f"{path} has more than the limit of {MAX_ROWS:,} lines.")
+    counts = dict.fromkeys("\n\r" + SEPARATORS, 0)
+    for chunk in _chunks(path):
+        counts = {mark: count + chunk.count(mark.encode()) for mark, count in counts.items()}
+        refuse_past_limits(path, max(counts["\n"], counts["\r"]), max(counts.values()))
     return {mark: partial(_text_rows, path, mapping, mark) for mark in mapping.separator or SEPARATORS}
+
+
+def refuse_past_limits(source: object, rows: int, cells: int) -> None:
+    if rows > MAX_ROWS or cells > MAX_CELLS:
+        raise FedwardError(f"{source} has more than the limit of {MAX_ROWS:,} rows or {MAX_CELLS:,} cells.")
 
 
 def _chunks(path: Path | zipfile.Path) -> Generator[bytes, None, None]:
@@ -49,7 +58,6 @@ def _chunks(path: Path | zipfile.Path) -> Generator[bytes, None, None]:
 
 
 def _text_rows(path: Path, mapping: Mapping, separator: str) -> Rows:
-    csv.field_size_limit(MAX_LINE_CHARACTERS)
     number = 0
     try:
         for row in csv.reader(_lines(path, mapping.encoding), delimiter=separator, skipinitialspace=True, strict=True):
@@ -95,9 +103,9 @@ def _refuse_oversized(path: Path) -> None:
         for name in archive.namelist():
             columns, rows, tail = {b"A"}, 0, b""
             for chunk in _chunks(zipfile.Path(archive, name)) if name.endswith(".xml") else ():
-                text = tail + chunk
-                columns.update(re.findall(rb'<c r="([A-Z]{1,3})\d[^>]*[^/>]>', text))
-                rows = max([rows, *map(int, re.findall(rb'<row r="(\d{1,9})"', text))])
+                filled = _FILLED_CELL.findall(tail + chunk)
+                columns.update(column for column, _ in filled)
+                rows = max([rows, *map(int, {row for _, row in filled})])
                 tail = chunk[-200:]
             cells += rows * max(column_index_from_string(column.decode()) for column in columns)
             if cells > MAX_WORKBOOK_CELLS:

@@ -67,8 +67,8 @@ def _header(path: Path, reading: str, rows: Callable[[], Rows], wanted: set[str]
     # Under the wrong separator, quotation marks look misplaced. Under the right one, the full read reports them.
     with closing(rows()) as source, suppress(csv.Error):
         for row in islice(source, HEADER_WITHIN_ROWS):
-            top.append([cell.strip() for cell in row])
-            if any(top[-1][MAX_COLUMNS:]):
+            top.append([cell.strip() for cell in row[:MAX_COLUMNS]])
+            if any(row[MAX_COLUMNS:]):
                 raise FedwardError(f"{path}, row {len(top)}: more than the limit of {MAX_COLUMNS:,} columns.")
     filled = [sum(map(bool, row)) for row in top]
     if not any(filled):

@@ -200,6 +200,9 @@ class Table:
         self.flag(unordered[codes], column, cause)
         read_as = f" in the order {order}" if order in ("dmy", "mdy") else ", written like 2020-12-31"
         self.flag((bad & ~unordered)[codes], column, f"is not a date that exists{read_as}")
+        if self.separator is None and _half_converted(values, dates):
+            cause = "is text among real dates, so Excel may have swapped day and month in those. Export the dates again"
+            self.flag(needs_order(values)[codes], column, cause)
         future, early = dates > np.datetime64(datetime.date.today()), dates < _EARLIEST
         self.flag(future[codes], column, "is in the future")
         self.flag(early[codes], column, f"is before {_EARLIEST}")
@@ -221,7 +224,8 @@ class Table:
     @cached_property
     def _evidence(self) -> pd.Series:
         columns = [column for column in self.frame if not column.endswith("_id")]
-        return pd.concat([pd.Series([], dtype="str"), *(self._distinct(column, False)[1] for column in columns)])
+        values = pd.concat([pd.Series([], dtype="str"), *(self._distinct(column, False)[1] for column in columns)])
+        return values[values.str.len() <= 40]
 
     @cached_property
     def _decimal(self) -> str | None:
@@ -297,20 +301,24 @@ def _body(header: Header, places: dict[str, int], source: str, workbook: bool, p
                     else:
                         kept.append(row)
                         numbers.append(number)
-                if number > cells.MAX_ROWS or number * width > cells.MAX_CELLS:
-                    limits = f"{cells.MAX_ROWS:,} rows or {cells.MAX_CELLS:,} cells"
-                    raise FedwardError(f"{source} has more than the limit of {limits}.")
+                cells.refuse_past_limits(source, number, number * width)
                 for column, at in places.items():
                     columns[column].append(pa.array([row[at] for row in kept], pa.large_string()))
     except csv.Error as error:
         raise FedwardError(str(error)) from None
-    lines = (f"{source}, row {row}: {count} cells, where the header has {width}." for row, count in ragged.items())
+    lines = (f"{source}, row {row}: {count} cell(s), where the header has {width}." for row, count in ragged.items())
     problems.add_many(lines, len(ragged))
     text = {
         column: pd.Series(pa.chunked_array(parts, pa.large_string()), dtype="str").str.strip().array
         for column, parts in columns.items()
     }
     return pd.DataFrame(text, index=np.array(numbers, np.int64))
+
+
+def _half_converted(values: pd.Series, dates: np.ndarray) -> bool:
+    """Excel under another country's settings makes dates of the values that fit its order, and leaves the rest."""
+    text, day = needs_order(values), pd.DatetimeIndex(dates).day.to_numpy()
+    return bool(text.any() and (day[text] > 12).all() and (day[~text] <= 12).any() and not (day[~text] > 12).any())
 
 
 def _code(text: str) -> str:

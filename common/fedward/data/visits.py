@@ -76,7 +76,7 @@ def _feature(table: Table, column: str, feature: Feature, notes: list[str]) -> n
     if (top := np.fmax.reduce(values, initial=0)) in _STAND_INS:
         notes.append(
             f"{table.cell(table.frame.index[np.argmax(values == top)], column)}: the highest value is {top:g}, and "
-            f"it is read as measured. If it means no value, put `codes: {{{column}: {{{top:g}: null}}}}` in the mapping."
+            f"it is read as measured. If it means no value, map it: `codes: {{{column}: {{{top:g}: null}}}}`."
         )
     return values
 

@@ -1,7 +1,7 @@
 """A made-up cohort for demonstrations and tests. No figure measured on it says anything about real patients.
 
 Each patient has a hidden inflammatory activity, which drives relapses and new lesions, comes in flares, fades with age
-and is damped by treatment, and a hidden pace of progression. Sites differ in patients, visit spacing, MRI use and drugs.
+and is damped by treatment, and a hidden pace of progression. Sites differ in patients, visits, MRI use and drugs.
 """
 
 from pathlib import Path
