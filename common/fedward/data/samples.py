@@ -1,6 +1,7 @@
 """What a model reads: windows, or one modality's features, with their patients and labels."""
 
 import io
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
@@ -18,7 +19,7 @@ UNLABELLED = -1
 class Samples:
     """n samples. A patient's samples are adjacent, and windows are in order of time.
 
-    keys     n rows of text: `patient_id`, then `visit_date` (horizontal) or `sample` (vertical)
+    keys     n rows: `patient_id`, then `visit_date` (horizontal) or `sample` (vertical), as text
     rows     float32, scaled by public values: a row a visit if there is a `window`, otherwise a row a sample
     label    int8 [n]: 0, 1 or UNLABELLED
     window   int32 [n, length]: the rows of each window, the index visit last, and -1 as left padding
@@ -55,6 +56,15 @@ class Samples:
             window=None if self.window is None else self.window[chosen],
             quality=None if self.quality is None else self.quality[chosen],
         )
+
+    def without(self, patient_ids: Collection[str]) -> Self:
+        """With no trace of these patients, not even in rows that no window uses."""
+        kept = self.take(~self.keys["patient_id"].isin(patient_ids).to_numpy())
+        if kept.window is None:
+            return kept
+        used = np.unique(kept.window[kept.window >= 0])
+        window = np.where(kept.window >= 0, np.searchsorted(used, kept.window), -1).astype(np.int32)
+        return replace(kept, rows=kept.rows[used], window=window)
 
     def save(self, path: Path) -> None:
         arrays = {name: np.ascontiguousarray(part) for name, part in vars(self).items() if isinstance(part, np.ndarray)}

@@ -41,6 +41,8 @@ class Training(Settings):
     momentum: float = Field(0.5, ge=0, lt=1)
     # The model is the mean of the checkpoints of this last part of the rounds.
     averaging: float = Field(0.5, ge=0, le=1)
+    # Steps are halved when the noise in the run's mean gradient is this part of the clip bound.
+    tolerated_noise: float = Field(0.1, gt=0)
     loss: Literal["cross_entropy", "focal"] = "cross_entropy"
     focal_alpha: float = Field(0.25, gt=0, lt=1)
     focal_gamma: float = Field(2.0, ge=0)
@@ -63,6 +65,8 @@ class Federation(Settings):
     quorum: float = Field(0.6, gt=0, le=1)
     # Seconds after which a round that has its quorum goes on without the rest.
     deadline: float = Field(600, gt=0)
+    # Seconds of silence after which a site counts as lost, and is not waited for.
+    patience: float = Field(30, ge=3)
 
 
 class Network(Settings):

@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: install demo test lint test-compose proto constraints
+
+install: .venv/installed
+
+# pip's own settings apply: PIP_EXTRA_INDEX_URL can name an index of CPU builds of torch.
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: install
+	$(BIN)/fedward demo $(STUDY) --out runs/demo-$$(date +%Y%m%d-%H%M%S) $(if $(ROUNDS),--rounds $(ROUNDS))
+
+test: install
+	$(BIN)/python -m pytest
+
+lint: install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+test-compose: install
+	$(BIN)/python -m pytest tests/compose -o addopts=
+
+proto: install
+	$(BIN)/python -m grpc_tools.protoc -Iproto --python_out=proto --pyi_out=proto proto/fedward_proto/payloads.proto
+
+# Pin what is installed. torch picks its own GPU libraries.
+constraints:
+	$(BIN)/python -m pip freeze --exclude-editable | grep -v -E '^(nvidia-|cuda-|triton)' > constraints.txt

@@ -1,0 +1,3 @@
+from fedward_client.cli import main
+
+main()

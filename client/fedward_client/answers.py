@@ -1,0 +1,178 @@
+"""Everything that can leave a site, apart from what only a vertical study adds (see vertical.py).
+
+    open       whether the site allows exact test results
+    key        a public key
+    size       its number of training patients, noised and charged
+    train      a change in the weights: clipped, noised, charged and encrypted
+    residuals  two numbers that correct the intercept: noised, charged and encrypted
+    bins       test scores in a few bins by outcome: noised, charged and encrypted
+    exact      a fine histogram of test scores and a cohort table, encrypted; only if the site allowed it at `join`
+    decrypt    the sum of the sites' encrypted vectors, if this site is the key holder
+    finish     nothing
+
+Any of them can instead be a refusal, whose text holds nothing about patients.
+"""
+
+import json
+import shutil
+from dataclasses import replace
+
+import numpy as np
+
+from fedward.crypto import sums
+from fedward.data.samples import Samples
+from fedward.errors import Refusal
+from fedward.evaluation.exact import Results
+from fedward.files import write_atomic
+from fedward.models.build import build
+from fedward.models.objective import Objective
+from fedward.models.trained import Model
+from fedward.privacy import statistics
+from fedward.privacy.noise import flip_rate
+from fedward.privacy.plan import BINS, RESIDUALS, size_of, training_of
+from fedward.privacy.split import in_test
+from fedward.privacy.step import local_update
+from fedward.study.charter import REHEARSAL
+from fedward.study.schema import LABELS, PREDICTOR, VerticalStudy
+from fedward_client.policy import ledger_run
+from fedward_client.run import SUMS, SiteRun, digest
+from fedward_proto import codec
+from fedward_proto.payloads_pb2 import Key, Reply, Request
+
+# The grid of an encrypted sum holds this many standard deviations of noise.
+_TAIL = 12
+# It also holds a true size that is this many times the noised training size.
+_LARGEST_RATIO = 256
+
+
+def open_run(run: SiteRun, request: Request) -> Reply:
+    """Accept a run that is approved and fits under the cap, and fix its data and its round budget."""
+    if run.ledger.run(run.id) is None:
+        if not run.rehearsal and run.folder.runs_left(run.approval) < 1:
+            raise Refusal("This site has approved no further run. Its operator can, with `fedward-client join`.")
+        offered = ledger_run(run.approval, run.id, request.round)
+        if study := run.horizontal():
+            samples = run.source.windows(study)
+            test = in_test(samples, study.split, bytes.fromhex(run.identity.split_key))
+            run.keep(PREDICTOR, replace(samples, keys=samples.keys.assign(test=test)))
+        try:
+            run.ledger.offer(offered)
+        except Refusal:
+            run.clear()
+            raise
+        live = {run.id, *(other.id for other in run.folder.ledger.runs() if other.state in ("offered", "started"))}
+        for stale in run.work.parent.glob("*/"):
+            if stale.name not in live and (stale.name.startswith(REHEARSAL) or not run.rehearsal):
+                shutil.rmtree(stale)
+    if run.plan().rounds != request.round:
+        raise Refusal("The round budget of this run is fixed, and is not the one asked for.")
+    return Reply(allows_exact=run.approval.allow_exact or run.rehearsal)
+
+
+def key(run: SiteRun, request: Request, use: str = SUMS) -> Reply:
+    public, _ = run.keys(use, request.screening)
+    signature = run.identity.sign(public, run.purpose("key", use, request.screening))
+    return Reply(key=Key(holder=run.identity.name, key=public, signature=signature))
+
+
+def size(run: SiteRun, request: Request) -> Reply:
+    return Reply(size=_size(run, request.block))
+
+
+def train(run: SiteRun, request: Request) -> Reply:
+    plan, block = run.plan(), run.own_block(request.block)
+    mechanism, training = plan[training_of(block)], run.study.blocks()[block]
+    if not 1 <= request.round <= mechanism.releases:
+        raise Refusal("That round is outside the run's budget.")
+    flips = 0.0
+    if isinstance(run.study, VerticalStudy) and plan.labels and LABELS not in run.approval.holds:
+        flips = flip_rate(plan.labels, samples_per_patient=run.study.labels.samples_per_patient)
+    model, samples, objective = (
+        run.model(request),
+        run.samples(block, test=False),
+        Objective(training, run.prior, flips),
+    )
+    own_size = plan.size(block, _size(run, block))
+    change = run.release(mechanism.name, request, lambda m: local_update(model, samples, objective, m, size=own_size))
+    reach = training.learning_rate * training.clip * mechanism.steps / mechanism.sample_rate
+    return _weighted(run, request, change * own_size, reach, mechanism.noise)
+
+
+def residuals(run: SiteRun, request: Request) -> Reply:
+    samples, logits = _scored(run, request, test=False)
+    limit = run.study.privacy.samples_per_patient
+    total = run.release(
+        RESIDUALS, request, lambda m: statistics.noised_residuals(samples, logits, m, per_patient=limit)
+    )
+    return _weighted(run, request, total, 1, run.plan()[RESIDUALS].noise)
+
+
+def bins(run: SiteRun, request: Request) -> Reply:
+    samples, logits = _scored(run, request, test=True)
+    limit, rate = run.study.privacy.samples_per_patient, run.study.event_rate
+    total = run.release(
+        BINS, request, lambda m: statistics.noised_bins(samples, logits, m, per_patient=limit, event_rate=rate)
+    )
+    return _weighted(run, request, total, 1, run.plan()[BINS].noise)
+
+
+def exact(run: SiteRun, request: Request) -> Reply:
+    if not (run.approval.allow_exact or run.rehearsal):
+        raise Refusal("This site does not allow exact test results.")
+    model, parts = run.model(_of_last_block(run, request)), [run.samples(request.block, test=t) for t in (False, True)]
+    run.ledger.pin(run.id, "exact test results", digest(request))
+    return run.encrypt(Results.of(run.study, model, request.intercept, *parts).pack(), 0, request)
+
+
+def decrypt(run: SiteRun, request: Request) -> Reply:
+    total = sums.decrypt(codec.from_wire(request.sums[""]), run.keys(SUMS)[1])
+    return Reply(sum=codec.pack(total, codec.SUM))
+
+
+def finish(run: SiteRun, request: Request) -> Reply:
+    """Keep a copy of the model, close the run and delete its per-patient files."""
+    if not request.screening and not run.rehearsal:
+        blocks = {name: build(run.study, name) for name in run.study.blocks()}
+        ends = np.cumsum([block.size() for block in blocks.values()])
+        weights = np.split(codec.unpack(request.weights, codec.WEIGHTS, ends[-1]), ends[:-1])
+        for block, own in zip(blocks.values(), weights, strict=True):
+            block.load(own)
+        if (state := run.ledger.run(run.id)) and state.state != "finished":
+            privacy, assets = json.loads(request.summary)["privacy"], run.folder.assets(run.study.name)
+            model = Model(run.study, blocks, request.intercept, run.id, privacy, assets, run.charter.assets)
+            model.save(run.results / "model")
+            write_atomic(run.results / "summary.json", request.summary)
+            run.ledger.finish(run.id)
+    run.clear(request.screening)
+    return Reply()
+
+
+def _size(run: SiteRun, block: str) -> float:
+    """Released once: every later call gets the stored answer."""
+    samples = run.samples(block, test=False)
+    return float(run.release(size_of(block), Request(), lambda m: statistics.noised_size(samples, m))[0])
+
+
+def _of_last_block(run: SiteRun, request: Request) -> Request:
+    if request.block != run.charter.last_block:
+        raise Refusal("Only the study's last block is evaluated.")
+    return request
+
+
+def _scored(run: SiteRun, request: Request, *, test: bool) -> tuple[Samples, np.ndarray]:
+    samples = run.samples(_of_last_block(run, request).block, test=test)
+    return samples, run.model(request).logits(samples) + request.intercept
+
+
+def _weighted(run: SiteRun, request: Request, total: np.ndarray, reach: float, noise: float) -> Reply:
+    """Encrypt this site's part of the weighted mean of `total`, a noised sum to which a patient adds up to `reach`.
+
+    This only reshapes what was charged for. Every site works out the same grid from the same public sizes.
+    """
+    sites = sorted(request.sizes)
+    sizes = [request.sizes[site] for site in sites]
+    if run.identity.name not in sites or not np.isfinite(sizes).all():
+        raise Refusal("The list of sizes is malformed.")
+    factors = run.plan().per_patient(request.block, sizes)
+    exponent = sums.grid_for(reach * (_LARGEST_RATIO + _TAIL * noise * factors.max()))
+    return run.encrypt(total * factors[sites.index(run.identity.name)], exponent, request)

@@ -1,0 +1,127 @@
+"""A site's folder: its keys, its ledger and the studies that it has approved."""
+
+import hmac
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+
+from fedward.crypto import certificates
+from fedward.crypto.identity import Identity
+from fedward.errors import FedwardError
+from fedward.files import dump_record, read_record, write_atomic
+from fedward.privacy.ledger import Ledger, Run
+from fedward.study.charter import Charter
+from fedward.study.kit import Kit, SiteRequest
+from fedward.study.mapping import Mapping
+from fedward.study.settings import Name, Settings
+
+
+class Approval(Settings):
+    """What the operator agreed to at `join`."""
+
+    id: str
+    kit: Kit
+    data: Path
+    mapping: Mapping
+    dataset: Name
+    runs: int
+    allow_exact: bool
+
+    @cached_property
+    def charter(self) -> Charter:
+        return Charter.parse(self.kit.charter, "The kit")
+
+    @property
+    def holds(self) -> tuple[str, ...]:
+        return self.charter.roster[self.kit.site].holds
+
+
+class _Named(Settings):
+    name: Name
+
+
+class SiteFolder:
+    def __init__(self, path: Path) -> None:
+        if not (path / "identity.json").exists():
+            raise FedwardError(f"{path} is not a site's folder. Make one with `fedward-client init`.")
+        self.path = path
+        self.identity = Identity.load(path / "identity.json")
+        self.ledger = Ledger(path / "ledger.sqlite")
+        self.tls_key = (path / "tls.key").read_text()
+        self.request = path / f"{self.identity.name}.request.json"
+
+    @classmethod
+    def create(cls, path: Path, name: str) -> "SiteFolder":
+        _Named.parse({"name": name}, "A site's name takes letters, digits, '.', '_' and '-'")
+        if (path / "identity.json").exists() or (path / "ledger.sqlite").exists():
+            raise FedwardError(f"{path} already holds a site. Its keys and ledger are left as they are.")
+        path.mkdir(0o700, parents=True, exist_ok=True)
+        identity, tls_key = Identity.generate(name), certificates.make_key()
+        write_atomic(path / "tls.key", tls_key, secret=True)
+        write_atomic(path / "withdrawn.json", dump_record("withdrawn", {"patients": []}), secret=True)
+        SiteRequest.of(identity, certificates.public_key(tls_key)).write(path / f"{name}.request.json")
+        Ledger.create(path / "ledger.sqlite")
+        identity.save(path / "identity.json")
+        return cls(path)
+
+    def studies(self) -> list[str]:
+        return sorted(path.parent.name for path in self.path.glob("studies/*/approval.json"))
+
+    def approval(self, study: str) -> Approval:
+        path = self.of_study(study) / "approval.json"
+        return Approval.parse(read_record("approval", path), path)
+
+    def approvals(self, study: str | None = None) -> list[Approval]:
+        """Every approved study, or the one that is named."""
+        if not (names := [name for name in self.studies() if study in (None, name)]):
+            raise FedwardError(f"This site has not joined {study or 'a study'}. Use `fedward-client join`.")
+        return [self.approval(name) for name in names]
+
+    def approve(self, approval: Approval) -> None:
+        path = self.of_study(approval.charter.study.name) / "approval.json"
+        write_atomic(path, dump_record("approval", approval.model_dump(mode="json")), secret=True)
+
+    def runs_left(self, approval: Approval) -> int:
+        """A run uses up its approval with its first release."""
+        return approval.runs - sum(run.approval == approval.id and run.state != "offered" for run in self.ledger.runs())
+
+    def under_way(self, study: str) -> Run | None:
+        return next((run for run in self.ledger.runs() if run.study == study and run.state == "started"), None)
+
+    def of_study(self, study: str) -> Path:
+        return self.path / "studies" / study
+
+    def assets(self, study: str) -> Path:
+        return self.of_study(study) / "assets"
+
+    def queue(self, study: str) -> Path:
+        return self.work(study) / "queue.parquet"
+
+    def work(self, study: str) -> Path:
+        """Per-patient files of runs under way."""
+        return self.path / "work" / study
+
+    def results(self, study: str, run: str) -> Path:
+        return self.path / "runs" / study / run
+
+    @property
+    def cache(self) -> Path:
+        return self.path / "cache"
+
+    def withdrawn(self, patient_ids: Iterable[str]) -> set[str]:
+        """Those of the ids that were withdrawn."""
+        marks = set(self._marks())
+        return {id_ for id_ in set(patient_ids) if self._mark(id_) in marks} if marks else set()
+
+    def withdraw(self, patient_ids: Iterable[str]) -> None:
+        marks = sorted({*self._marks(), *map(self._mark, patient_ids)})
+        write_atomic(self.path / "withdrawn.json", dump_record("withdrawn", {"patients": marks}), secret=True)
+
+    def _marks(self) -> list[str]:
+        return read_record("withdrawn", self.path / "withdrawn.json")["patients"]
+
+    def _mark(self, patient_id: str) -> str:
+        """A keyed hash, so that the list names nobody."""
+        return hmac.digest(
+            bytes.fromhex(self.identity.split_key), b"\0withdrawn " + patient_id.encode(), "sha256"
+        ).hex()

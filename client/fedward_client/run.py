@@ -1,0 +1,142 @@
+"""One run as a site sees it. All of it is on the disk, so a site that restarts carries on."""
+
+import hashlib
+import math
+import re
+import shutil
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from scipy.special import logit
+
+from fedward.crypto import sums
+from fedward.data.samples import Samples
+from fedward.errors import Refusal
+from fedward.files import dump_record, read_record, write_atomic
+from fedward.models.block import Block
+from fedward.models.build import build
+from fedward.privacy.accounting import Mechanism
+from fedward.privacy.ledger import Ledger
+from fedward.privacy.plan import Plan, make_plan
+from fedward.study.charter import REHEARSAL
+from fedward.study.schema import HorizontalStudy, VerticalStudy
+from fedward_client.folder import Approval, SiteFolder
+from fedward_client.sources import MadeUp, SiteData, Source
+from fedward_proto import codec
+from fedward_proto import payloads_pb2 as pb
+
+SUMS = "sums"
+EVIDENCE = "evidence"
+
+
+def checked_id(given: str) -> str:
+    """An id from the server becomes a folder's name."""
+    if not re.fullmatch(r"[a-z0-9][a-z0-9-]{7,63}", given):
+        raise Refusal("The id of a run or screening is malformed.")
+    return given
+
+
+class SiteRun:
+    def __init__(self, folder: SiteFolder, approval: Approval, run_id: str, device: str) -> None:
+        self.folder, self.approval, self.id, self.device = folder, approval, checked_id(run_id), device
+        self.charter, self.study, self.identity = approval.charter, approval.charter.study, folder.identity
+        self.work = folder.work(self.study.name) / run_id
+        self.results = folder.results(self.study.name, run_id)
+        self.prior = float(logit(self.study.event_rate))
+        self.rehearsal = run_id.startswith(REHEARSAL)
+        self.source: Source = SiteData(folder, approval)
+        self.ledger = folder.ledger
+        if self.rehearsal:
+            sites = {block: self.charter.sites_of(block) for block in self.study.blocks()}
+            self.source, self.ledger = MadeUp(self.study, self.identity.name, sites), self._scratch_ledger()
+        self._samples: dict[str, Samples] = {}
+        self._blocks: dict[str, Block] = {}
+
+    def plan(self) -> Plan:
+        """The noise is the ledger's, as it was worked out when the run was offered."""
+        run = self.ledger.run(self.id)
+        if run is None or run.fingerprint != self.charter.fingerprint or run.state == "closed":
+            raise Refusal("This site is not in that run. A site enters at the start of a new run.")
+        return replace(make_plan(self.study, run.rounds), mechanisms=run.mechanisms)
+
+    def horizontal(self) -> HorizontalStudy | None:
+        return self.study if isinstance(self.study, HorizontalStudy) else None
+
+    def vertical(self, *, holding: str) -> VerticalStudy:
+        if not isinstance(self.study, VerticalStudy) or holding not in self.approval.holds:
+            raise Refusal("That is not this site's role in the study.")
+        return self.study
+
+    def stage(self, screening: str) -> Path:
+        return self.work / (checked_id(screening) if screening else "training")
+
+    def purpose(self, *step: str) -> tuple[str, ...]:
+        return self.charter.fingerprint, self.id, *step
+
+    def own_block(self, block: str) -> str:
+        if block not in self.study.blocks() or self.identity.name not in self.charter.sites_of(block):
+            raise Refusal("That is not this site's role in the study.")
+        return block
+
+    def keep(self, block: str, samples: Samples, screening: str = "") -> None:
+        """Fix a block's samples for the whole run. Their keys say which are for `test`."""
+        samples.save(self.samples_file(block, screening))
+
+    def samples_file(self, block: str, screening: str = "") -> Path:
+        return self.stage(screening) / f"{self.own_block(block)}.samples"
+
+    def samples(self, block: str, *, test: bool) -> Samples:
+        if block not in self._samples:
+            if not self.samples_file(block).exists():
+                raise Refusal("This site has no samples for that step: the run has ended, or has not got that far.")
+            self._samples[block] = Samples.load(self.samples_file(block))
+        samples = self._samples[block]
+        return samples.take((samples.keys["test"].to_numpy() == test) & (samples.label >= 0))
+
+    def model(self, request: pb.Request) -> Block:
+        block = self.own_block(request.block)
+        if block not in self._blocks:
+            self._blocks[block] = build(self.study, block).to(self.device)
+        return self._blocks[block].load(codec.unpack(request.weights, codec.WEIGHTS, self._blocks[block].size()))
+
+    def release(self, name: str, request: pb.Request, draw: Callable[[Mechanism], np.ndarray]) -> np.ndarray:
+        """Charge the ledger for `draw`, or return what the same request got before."""
+        stored = self.ledger.release(self.id, name, digest(request), lambda m: codec.pack(draw(m), codec.WEIGHTS))
+        return np.frombuffer(stored, codec.WEIGHTS).astype(float)
+
+    def keys(self, use: str, screening: str = "") -> tuple[bytes, bytes]:
+        """This site's public and secret key for one use. Evidence has its own, so `decrypt` can never open it."""
+        path = self.stage(screening) / f"{use}.key"
+        if not path.exists():
+            public, secret = sums.make_keys()
+            write_atomic(path, dump_record("key", {"public": public.hex(), "secret": secret.hex()}), secret=True)
+        keys = read_record("key", path)
+        return bytes.fromhex(keys["public"]), bytes.fromhex(keys["secret"])
+
+    def encrypt(self, values: np.ndarray, exponent: int, request: pb.Request, use: str = SUMS) -> pb.Reply:
+        """Encrypt only to a key that a site of the approved roster signed for this run and use."""
+        holder = self.charter.roster.get(request.key.holder)
+        if holder is None or (self.horizontal() is None and holder != self.charter.label_site):
+            raise Refusal("That key is not from a key holder of the approved roster.")
+        holder.verify(request.key.key, request.key.signature, self.purpose("key", use, request.screening))
+        return pb.Reply(encrypted=codec.to_wire(sums.encrypt(values, exponent, request.key.key)))
+
+    def clear(self, screening: str = "") -> None:
+        """Delete the per-patient files and the keys of a screening, or of the whole run."""
+        shutil.rmtree(self.stage(screening) if screening else self.work, ignore_errors=True)
+        self._samples.clear()
+
+    def _scratch_ledger(self) -> Ledger:
+        if (path := self.work / "ledger.sqlite").exists():
+            return Ledger(path)
+        self.work.mkdir(parents=True, exist_ok=True)
+        ledger = Ledger.create(path)
+        ledger.set_cap(self.approval.dataset, math.inf)
+        return ledger
+
+
+def digest(request: pb.Request) -> str:
+    """What an answer depends on. The key and the other sites' sizes only change how it is wrapped."""
+    return hashlib.sha256(f"{request.round} {request.intercept!r} ".encode() + request.weights).hexdigest()

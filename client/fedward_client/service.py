@@ -1,0 +1,176 @@
+"""The warm process: it dials the server of each approved study and answers one request at a time."""
+
+import errno
+import logging
+import queue
+import sqlite3
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from fedward.errors import FedwardError, Refusal
+from fedward.privacy.ledger import Ledger
+from fedward_client import answers, vertical
+from fedward_client.folder import SiteFolder
+from fedward_client.preflight import connect, explain
+from fedward_client.run import SiteRun
+from fedward_proto import codec, link
+from fedward_proto.payloads_pb2 import Reply, Request
+
+TASKS: dict[str, Callable[[SiteRun, Request], Reply]] = {
+    "open": answers.open_run,
+    "key": answers.key,
+    "size": answers.size,
+    "train": answers.train,
+    "residuals": answers.residuals,
+    "bins": answers.bins,
+    "exact": answers.exact,
+    "decrypt": answers.decrypt,
+    "finish": answers.finish,
+    "offer": vertical.offer,
+    "answer": vertical.answer,
+    "assign": vertical.assign,
+    "accept": vertical.accept,
+    "evidence_key": vertical.evidence_key,
+    "evidence": vertical.evidence,
+    "fuse": vertical.fuse,
+}
+# All that the server learns of any other error, whose own text may name a patient.
+PROBLEM = "The site met a problem. Its operator will find it in the site's log."
+_LONGEST_PAUSE = 5.0
+
+log = logging.getLogger("fedward")
+
+
+class DiskTrouble(Exception):
+    """Nothing was sent. The server keeps the request until the site can answer it."""
+
+
+class Responder:
+    """Answers the requests of one study."""
+
+    def __init__(self, folder: SiteFolder, study: str, device: str = "cpu") -> None:
+        self.folder, self.study, self.device = folder, study, device
+        self.finished = False
+        self._run: SiteRun | None = None
+
+    def __call__(self, content: bytes) -> bytes:
+        request = Request()
+        try:
+            reply = self._answer(request, content)
+            sent = reply.SerializeToString()
+            self.folder.ledger.log(*self._entry(request, reply), len(sent))
+        except (OSError, sqlite3.Error) as error:
+            Ledger(self.folder.ledger.path)  # a damaged ledger stops the site
+            raise DiskTrouble(error) from None
+        self.finished = request.task == "finish" and not reply.refusal and not (self._run and self._run.rehearsal)
+        return sent
+
+    def idle(self) -> bool:
+        return self.folder.runs_left(self.folder.approval(self.study)) < 1 and not self.folder.under_way(self.study)
+
+    def _answer(self, request: Request, content: bytes) -> Reply:
+        try:
+            codec.parse(request, content)
+            run = self._run_for(request)
+            if request.task != "open":
+                run.plan()
+            return TASKS[request.task](run, request)
+        except Refusal as refusal:
+            log.warning("%s: refused a request: %s", self.study, refusal)
+            return Reply(refusal=str(refusal))
+        except Exception as error:
+            if isinstance(error, sqlite3.Error) or getattr(error, "errno", 0) in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            log.error("%s: %s", self.study, error, exc_info=not isinstance(error, FedwardError | OSError))
+            return Reply(refusal=PROBLEM)
+
+    def _run_for(self, request: Request) -> SiteRun:
+        approval = self.folder.approval(self.study)  # the operator may have joined again
+        if self._run and self._run.approval.id == approval.id:
+            approval = self._run.approval
+        if request.study != approval.charter.fingerprint:
+            raise Refusal("This site approved another version of the study or roster. It needs to join with a new kit.")
+        if request.task not in TASKS:
+            raise Refusal("This site does not know that task.")
+        if not self._run or (self._run.id, self._run.approval.id) != (request.run, approval.id):
+            self._run = SiteRun(self.folder, approval, request.run, self.device)
+        return self._run
+
+    def _entry(self, request: Request, reply: Reply) -> tuple[str, str]:
+        run = self._run.id if self._run and self._run.id == request.run else ""
+        if reply.refusal:
+            return run, f"refused: {reply.refusal}"
+        details = {"block": request.block, "round": request.round, "screening": request.screening}
+        what = f"sent {request.task}" + "".join(f", {k} {ascii(v)[:70]}" for k, v in details.items() if v)
+        log.info("%s: %s", self.study, what)
+        return run, what
+
+
+def serve(folder: SiteFolder, *, device: str, stay: bool) -> None:
+    """Serve every approved study until its approved runs are done or, if `stay`, until the process is stopped."""
+    one_at_a_time = threading.Lock()
+    ended: queue.Queue[BaseException | None] = queue.Queue()
+
+    def attend(responder: Responder) -> None:
+        try:
+            _attend(responder, one_at_a_time, stay=stay)
+            ended.put(None)
+        except BaseException as error:
+            ended.put(error)
+
+    serving = 0
+    for approval in folder.approvals():
+        responder = Responder(folder, approval.charter.study.name, device)
+        if responder.idle() and not stay and not approval.holds:
+            log.info("%s: every approved run is done. `fedward-client join` approves another.", responder.study)
+        else:
+            threading.Thread(target=attend, args=[responder], daemon=True).start()
+            serving += 1
+    while serving:
+        with suppress(OSError):
+            (folder.path / "alive").touch()  # for health checks
+        with suppress(queue.Empty):
+            if error := ended.get(timeout=5):
+                raise error
+            serving -= 1
+
+
+def _attend(responder: Responder, one_at_a_time: threading.Lock, *, stay: bool) -> None:
+    folder, app = responder.folder, link.client_app(responder)
+    pause, trouble = 0.1, "not yet connected"
+    while True:
+        approval = folder.approval(responder.study)  # a renewed certificate is used from the next connection
+        connection, closed = connect(folder, approval), threading.Event()
+        try:
+            connection.heartbeat()
+            if trouble:
+                log.info("%s: connected to %s.", responder.study, approval.kit.address)
+            threading.Thread(target=_beat, args=[connection, closed], daemon=True).start()
+            while not (responder.finished and not stay and responder.idle()):
+                if message := connection.pull():
+                    with one_at_a_time:
+                        reply = app(message)
+                    connection.push(reply)
+                pause, trouble = 0.1, ""
+        except (link.LinkDown, DiskTrouble) as error:
+            now = explain(error) if isinstance(error, link.LinkDown) else f"Cannot write to {folder.path}: {error}"
+            if now != trouble:
+                log.warning("%s: %s Trying again.", responder.study, now)
+            trouble = now
+        finally:
+            closed.set()
+            connection.close()
+        if responder.finished and not stay and responder.idle():
+            log.info("%s: done. Results are in %s.", responder.study, folder.results(responder.study, ""))
+            return
+        time.sleep(pause)
+        pause = min(1.5 * pause, _LONGEST_PAUSE)
+
+
+def _beat(connection: link.Connection, closed: threading.Event) -> None:
+    """A site that is busy training is not lost."""
+    while not closed.wait(link.HEARTBEAT_SECONDS):
+        with suppress(link.LinkDown, ValueError):  # the latter: the channel closed meanwhile
+            connection.heartbeat()

@@ -1,0 +1,83 @@
+"""Where a run's patients come from: the site's data, less those who withdrew, or made-up data for a rehearsal."""
+
+import logging
+from typing import Protocol
+
+import numpy as np
+import pandas as pd
+
+from fedward.data.horizontal import read_windows
+from fedward.data.samples import Samples
+from fedward.data.vertical import KEYS, read_labels, read_modality
+from fedward.study.charter import check_assets
+from fedward.study.modalities import QUALITY_INDICATORS
+from fedward.study.schema import HorizontalStudy, VerticalStudy
+from fedward_client.folder import Approval, SiteFolder
+
+log = logging.getLogger("fedward")
+
+
+class Source(Protocol):
+    def windows(self, study: HorizontalStudy) -> Samples: ...
+
+    def labels(self, study: VerticalStudy) -> pd.DataFrame: ...
+
+    def patients(self, study: VerticalStudy, modality: str) -> list[str]: ...
+
+    def features(self, study: VerticalStudy, modality: str, wanted: pd.DataFrame) -> Samples: ...
+
+
+class SiteData:
+    def __init__(self, folder: SiteFolder, approval: Approval) -> None:
+        self._folder, self._approval = folder, approval
+        self._files = approval.data, approval.mapping
+
+    def windows(self, study: HorizontalStudy) -> Samples:
+        samples = read_windows(study, *self._files, allow_empty=True).samples
+        return samples.without(self._folder.withdrawn(samples.keys["patient_id"]))
+
+    def labels(self, study: VerticalStudy) -> pd.DataFrame:
+        frame = read_labels(study, *self._files).frame
+        return frame[~frame["patient_id"].isin(self._folder.withdrawn(frame["patient_id"]))]
+
+    def patients(self, study: VerticalStudy, modality: str) -> list[str]:
+        patients = read_modality(study, modality, *self._files).patients
+        return sorted(set(patients) - self._folder.withdrawn(patients))
+
+    def features(self, study: VerticalStudy, modality: str, wanted: pd.DataFrame) -> Samples:
+        assets = self._folder.assets(study.name)
+        check_assets(assets, self._approval.charter.assets)
+        samples, findings = read_modality(study, modality, *self._files).samples(wanted, assets, self._folder.cache)
+        for reason, count in findings.exclusions.items():
+            log.info("%s: left out %d: %s.", modality, count, reason)
+        return samples
+
+
+class MadeUp:
+    """Random numbers in the study's shapes. It is given no way to reach the site's data."""
+
+    def __init__(self, study: HorizontalStudy | VerticalStudy, site: str, sites_of: dict[str, list[str]]) -> None:
+        count = min(200, study.alignment.max_patients, study.alignment.max_samples) if study.kind == "vertical" else 60
+        self._ids = [f"made-up-{number:04}" for number in range(count)]
+        self._site, self._sites_of = site, sites_of
+        self._random = np.random.default_rng()
+
+    def windows(self, study: HorizontalStudy) -> Samples:
+        count = len(self._ids)
+        rows = self._random.standard_normal((count * study.window, len(study.inputs())), np.float32)
+        window = np.arange(len(rows), dtype=np.int32).reshape(count, -1)
+        label = (rows[window[:, -1], 0] + self._random.standard_normal(count) > 1).astype(np.int8)
+        return Samples(pd.DataFrame({"patient_id": self._ids, "visit_date": "0"}), rows, label, window)
+
+    def labels(self, study: VerticalStudy) -> pd.DataFrame:
+        label = (self._random.random(len(self._ids)) < study.event_rate).astype(np.int8)
+        return pd.DataFrame({"patient_id": self._ids, "sample": "", "label": label, "date": np.datetime64("NaT", "s")})
+
+    def patients(self, study: VerticalStudy, modality: str) -> list[str]:
+        sites = self._sites_of[modality]
+        return self._ids[sites.index(self._site) :: len(sites)]
+
+    def features(self, study: VerticalStudy, modality: str, wanted: pd.DataFrame) -> Samples:
+        rows = self._random.random((len(wanted), *study.modalities[modality].shape()), np.float32)
+        quality = np.ones((len(wanted), QUALITY_INDICATORS), np.float32)
+        return Samples(wanted[KEYS].reset_index(drop=True), rows, wanted["label"].to_numpy(np.int8), quality=quality)

@@ -1,0 +1,69 @@
+"""Read a site's data as a run would, and say what is in it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+
+from fedward.data.findings import Findings, Problems
+from fedward.data.horizontal import read_windows
+from fedward.data.vertical import find_table, read_labels, read_modality
+from fedward.errors import FedwardError
+from fedward.study.mapping import Mapping
+from fedward.study.schema import LABELS, Study, VerticalStudy
+
+
+@dataclass(frozen=True)
+class Checked:
+    """`mapping` has every decision about a whole column written in, so that later rows cannot change one."""
+
+    findings: dict[str, Findings]
+    mapping: Mapping
+    labels: pd.DataFrame | None
+
+    def __str__(self) -> str:
+        return describe(self.findings)
+
+
+def check_data(
+    study: Study, data: Path, mapping: Mapping, *, parts: Sequence[str] = (), allow_empty: bool = False
+) -> Checked:
+    """`parts` are the tables that a vertical site must have. By default, those that it has are checked."""
+    if not isinstance(study, VerticalStudy):
+        windows = read_windows(study, data, mapping, allow_empty=allow_empty)
+        return Checked(
+            {"visits": windows.findings}, windows.mapping, windows.samples.keys.assign(label=windows.samples.label)
+        )
+    known = [LABELS, *study.modalities]
+    if not (parts := parts or [part for part in known if find_table(data, part, mapping)]):
+        raise FedwardError(f"{data} has none of {', '.join(f'{part}.csv' for part in known)}.")
+    findings, labels, problems = {}, None, Problems()
+    for part in parts:
+        try:
+            if part == LABELS:
+                read = read_labels(study, data, mapping)
+                findings[part], mapping, labels = read.findings, read.mapping, read.frame
+                if len(labels) > study.alignment.max_samples:
+                    problems.add(f"{data}: {len(labels):,} labels are more than the study's alignment.max_samples.")
+            else:
+                modality = read_modality(study, part, data, mapping)
+                findings[part], mapping = modality.inspect(), modality.mapping
+            if int(findings[part].counts["patients"]) > study.alignment.max_patients:
+                problems.add(f"{data}: {part} has more patients than the study's alignment.max_patients.")
+        except FedwardError as error:
+            problems.add(str(error))
+    problems.raise_any()
+    return Checked(findings, mapping, labels)
+
+
+def describe(findings: dict[str, Findings]) -> str:
+    lines = []
+    for name, found in findings.items():
+        lines.append(name.capitalize())
+        width = max(map(len, found.counts), default=0)
+        lines += [f"  {label:<{width}}  {value:>7}" for label, value in found.counts.items()]
+        if found.exclusions:
+            lines += ["  Left out:", *(f"  {count:>7}  {reason}" for reason, count in found.exclusions.items())]
+        lines += [f"  {note}" for note in found.notes]
+    return "\n".join(lines)

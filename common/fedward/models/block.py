@@ -1,0 +1,75 @@
+"""What the private step needs from a network."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedward.data.samples import Samples
+from fedward.errors import FedwardError
+
+_SCORING_BATCH = 1024
+
+
+class Block(nn.Module):
+    """A separately trained network. It gives each row a logit relative to the intercept, and rows never mix.
+
+    Its parameters stay frozen: gradients come from `fedward.privacy.gradients`, and updates arrive through `load`.
+    """
+
+    def groups(self, x: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Rows that are cheap to run together, and their inputs."""
+        yield torch.arange(len(x), device=x.device), x
+
+    def movable(self, x: Tensor) -> Tensor:
+        """1 where an adversary may move the input."""
+        return torch.ones_like(x)
+
+    def augment(self, x: Tensor) -> Tensor:
+        """Random changes to training inputs, row by row."""
+        return x
+
+    def size(self) -> int:
+        return sum(parameter.numel() for parameter in self.parameters())
+
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def tensor(self, values: np.ndarray) -> Tensor:
+        return torch.tensor(values, device=self.device())
+
+    def weights(self) -> np.ndarray:
+        return nn.utils.parameters_to_vector(self.parameters()).cpu().numpy()
+
+    def load(self, weights: np.ndarray) -> "Block":
+        nn.utils.vector_to_parameters(self.tensor(weights).float(), self.parameters())
+        return self
+
+    @torch.no_grad()
+    def logits(self, samples: Samples) -> np.ndarray:
+        self.eval()
+        found = np.zeros(len(samples))
+        for start in range(0, len(samples), _SCORING_BATCH):
+            for rows, x in self.groups(self.tensor(samples.inputs(slice(start, start + _SCORING_BATCH)))):
+                found[start + rows.cpu().numpy()] = self(x).cpu().numpy()
+        return found
+
+
+def choose_device(name: str) -> str:
+    """`auto` is a GPU if there is one. Noise is drawn on the CPU either way."""
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())] if name != "cpu" else []
+    choices = {"auto": gpus[0] if gpus else "cpu", "cpu": "cpu"} | {gpu: gpu for gpu in gpus}
+    if gpus:
+        choices["cuda"] = gpus[0]
+    if name not in choices:
+        raise FedwardError(f"There is no device '{name}' here. Choose from {', '.join(choices)}.")
+    return choices[name]
+
+
+def zero_linear(inputs: int, outputs: int = 1, *, bias: bool = True) -> nn.Linear:
+    """A layer that starts with no opinion."""
+    layer = nn.Linear(inputs, outputs, bias=bias)
+    for parameter in layer.parameters():
+        nn.init.zeros_(parameter)
+    return layer

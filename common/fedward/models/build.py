@@ -1,0 +1,26 @@
+"""The network of each block of a study."""
+
+import torch
+
+from fedward.models.block import Block
+from fedward.models.dual_stream import DualStream
+from fedward.models.encoders import FeatureEncoder, SignalEncoder
+from fedward.models.fusion import FusionAttention
+from fedward.study.schema import FUSION, HorizontalStudy, Study
+
+
+def build(study: Study, block: str) -> Block:
+    """A block at its starting weights, which follow from the study's public seed."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(study.seed)
+        return _network(study, block).requires_grad_(False)
+
+
+def _network(study: Study, block: str) -> Block:
+    if isinstance(study, HorizontalStudy):
+        return DualStream([column.continuous for column in study.inputs()], study.window, study.model)
+    if block == FUSION:
+        return FusionAttention(len(study.modalities), study.fusion)
+    modality = study.modalities[block]
+    width = modality.shape()[-1]
+    return SignalEncoder(width - 1) if modality.kind == "signal" else FeatureEncoder(width)

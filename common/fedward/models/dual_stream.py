@@ -1,0 +1,143 @@
+"""A BiLSTM and a strided Transformer joined by cross-attention, beside a direct linear path.
+
+The input is [windows, visits, features + 1]. Windows are padded on the left, and the last column marks real visits.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from fedward.models.block import Block, zero_linear
+from fedward.study.schema import Network
+
+# With fewer windows than this, running the padding costs less than a second pass.
+_SMALLEST_GROUP = 24
+
+
+class Recurrence(nn.Module):
+    """One direction of an LSTM, from linear layers so that each patient's gradient can be read off them."""
+
+    def __init__(self, inputs: int, hidden: int) -> None:
+        super().__init__()
+        self.from_input = nn.Linear(inputs, 4 * hidden)
+        self.from_state = nn.Linear(hidden, 4 * hidden, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        state = cell = x.new_zeros(len(x), self.from_state.in_features)
+        if not self.training and x.is_cpu:  # nothing is recorded, so the native kernel can do the same sums
+            bias = self.from_input.bias
+            weights = [self.from_input.weight, self.from_state.weight, bias, torch.zeros_like(bias)]
+            return torch.lstm(x, (state[None], cell[None]), weights, True, 1, 0.0, x.requires_grad, False, True)[0]
+        states: list[Tensor] = []
+        for gates in self.from_input(x).unbind(1):
+            if states:
+                gates = gates + self.from_state(state)
+            enter, forget, candidate, leave = gates.chunk(4, dim=1)
+            cell = torch.addcmul(forget.sigmoid() * cell, enter.sigmoid(), candidate.tanh())
+            state = leave.sigmoid() * cell.tanh()
+            states.append(state)
+        return torch.stack(states, dim=1)
+
+
+class EncoderLayer(nn.Module):
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.heads = network.heads
+        self.project = nn.Linear(network.width, 3 * network.width)
+        self.merge = nn.Linear(network.width, network.width)
+        self.expand = nn.Linear(network.width, network.feed_forward)
+        self.contract = nn.Linear(network.feed_forward, network.width)
+        self.first_norm = nn.LayerNorm(network.width)
+        self.second_norm = nn.LayerNorm(network.width)
+        self.dropout = nn.Dropout(network.dropout)
+
+    def forward(self, tokens: Tensor, hidden: Tensor) -> Tensor:
+        """`hidden` is [windows, tokens]: 0 for a real token, and minus infinity for padding."""
+        query, key, value = self.project(tokens).unflatten(2, (3, self.heads, -1)).unbind(2)
+        if tokens.shape[1] > 1:  # a window has so few tokens that broadcasting beats matrix products
+            scores = (query[:, :, None] * key[:, None]).sum(-1) / math.sqrt(query.shape[-1])
+            attention = (scores + hidden[:, None, :, None]).softmax(2)
+            value = (attention[..., None] * value[:, None]).sum(2)
+        tokens = self.first_norm(tokens + self.dropout(self.merge(value.flatten(2))))
+        return self.second_norm(tokens + self.dropout(self.contract(self.expand(tokens).relu())))
+
+
+class Streams(nn.Module):
+    """From a window to one vector."""
+
+    positions: Tensor
+
+    def __init__(self, features: int, window: int, network: Network) -> None:
+        super().__init__()
+        width = network.width
+        self.stride = network.stride
+        self.onward = Recurrence(features, width // 2)
+        self.backward = Recurrence(features, width // 2)
+        self.dropout = nn.Dropout(network.dropout)
+        self.embed = nn.Linear(features, width)
+        self.encoder = nn.ModuleList(EncoderLayer(network) for _ in range(network.layers))
+        self.query = nn.Linear(width, width, bias=False)
+        self.key_value = nn.Linear(width, 2 * width, bias=False)
+        # Positions count back from the index visit, so padding moves none of them.
+        angle = torch.arange(window - 1, -1, -1)[:, None] * 10_000 ** (-torch.arange(0, width, 2) / width)
+        self.register_buffer("positions", torch.stack([angle.sin(), angle.cos()], dim=2).flatten(1), persistent=False)
+
+    def forward(self, x: Tensor, real: Tensor) -> Tensor:
+        visits = x.shape[1]
+        strided = slice((visits - 1) % self.stride, None, self.stride)  # always keeps the index visit
+        hidden = real[:, strided].log()
+        tokens = self.embed(x[:, strided]) + self.positions[-visits:][strided]
+        for layer in self.encoder:
+            tokens = layer(tokens, hidden)
+        key, value = self.key_value(tokens).chunk(2, dim=2)
+        if tokens.shape[1] == 1:  # attention over one token returns it, whatever the query
+            return value[:, 0]
+
+        # Each direction reads the real visits first, so padding reaches no state that is used.
+        length = real.sum(1, keepdim=True).long()
+        steps = torch.arange(visits, device=x.device)
+        onward = _reorder(self.onward(_reorder(x, (steps - length) % visits)), (steps + length) % visits)
+        states = self.dropout(torch.cat([onward, self.backward(x.flip(1)).flip(1)], dim=2))
+
+        scores = key @ self.query(states).transpose(1, 2) / math.sqrt(key.shape[-1])
+        attention = ((scores + hidden[..., None]).softmax(1) * (real / length)[:, None]).sum(2)
+        return (attention[..., None] * value).sum(1)
+
+
+class DualStream(Block):
+    continuous: Tensor
+
+    def __init__(self, continuous: Sequence[bool], window: int, network: Network) -> None:
+        super().__init__()
+        features = len(continuous)
+        self.network = network
+        self.streams = Streams(features, window, network) if network.deep_weight else None
+        self.head = zero_linear(2 * features * network.linear_path + network.width * bool(network.deep_weight))
+        self.register_buffer("continuous", torch.tensor([*continuous, False]), persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        real = x[..., -1].detach()
+        x = torch.where(real[..., None] > 0, x[..., :-1], 0)
+        parts = [x[:, -1], x.sum(1) / real.sum(1, keepdim=True)] if self.network.linear_path else []
+        if self.streams:
+            parts.append(self.network.deep_weight * self.streams(x, real))
+        return self.head(torch.cat(parts, dim=1))[:, 0]
+
+    def groups(self, x: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Windows with the same number of Transformer tokens, without the padding that all of them share."""
+        length, order = x[..., -1].sum(1).nan_to_num().clamp(1, x.shape[1]).long().sort()
+        start = 0
+        for end in ((length - 1) // self.network.stride).unique_consecutive(return_counts=True)[1].cumsum(0).tolist():
+            if end == len(x) or (self.streams and min(end - start, len(x) - end) >= _SMALLEST_GROUP):
+                yield order[start:end], x[order[start:end], -int(length[end - 1]) :]
+                start = end
+
+    def movable(self, x: Tensor) -> Tensor:
+        return x[..., -1:] * self.continuous
+
+
+def _reorder(x: Tensor, order: Tensor) -> Tensor:
+    rows = order + x.shape[1] * torch.arange(len(x), device=x.device)[:, None]
+    return x.flatten(0, 1).index_select(0, rows.flatten()).view(x.shape)

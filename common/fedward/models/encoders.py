@@ -1,0 +1,54 @@
+"""The trained part of each modality: from frozen features, or a signal, to one logit."""
+
+import torch
+from torch import Tensor, nn
+
+from fedward.models.block import Block, zero_linear
+
+# Features have length about 1. A bias input of that size would take half of each clipped gradient.
+_BIAS_INPUT = 0.3
+_FILTERS = 64
+_KERNEL = 3
+# The factor on the convolutional features, which start random. It keeps their noise below their use.
+_CONVOLUTION_WEIGHT = 0.15
+
+
+class FeatureEncoder(Block):
+    def __init__(self, features: int) -> None:
+        super().__init__()
+        self.head = zero_linear(features + 1, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(nn.functional.pad(x, (0, 1), value=_BIAS_INPUT))[:, 0]
+
+
+class SignalEncoder(FeatureEncoder):
+    """A 1D CNN (convolution, ReLU, pooling by two), beside each channel's mean and spread.
+
+    The input is [samples, time, channels + 1]; the last column marks the times that were observed.
+    """
+
+    def __init__(self, channels: int) -> None:
+        super().__init__(2 * channels + _FILTERS)
+        self.convolve = nn.Linear(channels * _KERNEL, _FILTERS, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        seen = x[..., -1:].detach()
+        x = torch.where(seen > 0, x[..., :-1], 0)
+        mean = _mean(x, seen)
+        swing = (x - mean[:, None]) * seen
+        patches = nn.functional.pad(swing, (0, 0, _KERNEL // 2, _KERNEL // 2)).unfold(1, _KERNEL, 1).flatten(2)
+        pooled = _mean(_pool(self.convolve(patches).relu() * seen), _pool(seen))
+        summary = torch.cat([mean, _mean(swing.abs(), seen), _CONVOLUTION_WEIGHT * pooled], dim=1)
+        return super().forward(summary / x.shape[2] ** 0.5)
+
+    def movable(self, x: Tensor) -> Tensor:
+        return nn.functional.pad(x[..., -1:].expand_as(x[..., :-1]), (0, 1))
+
+
+def _mean(x: Tensor, seen: Tensor) -> Tensor:
+    return x.sum(1) / seen.sum(1).clamp(min=1)
+
+
+def _pool(x: Tensor) -> Tensor:
+    return nn.functional.max_pool1d(x.transpose(1, 2), 2, ceil_mode=True).transpose(1, 2)

@@ -1,0 +1,56 @@
+"""The training loss: cross-entropy or focal, corrected for randomised labels, with adversarial copies."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fedward.models.block import Block
+from fedward.study.schema import Training
+
+
+@dataclass(frozen=True)
+class Objective:
+    training: Training
+    intercept: float
+    flip_rate: float = 0.0
+
+    def loss(self, model: Block, x: Tensor, y: Tensor, weight: Tensor | float = 1.0) -> Tensor:
+        """The weighted sum of the rows' losses."""
+        log_p = functional.logsigmoid((model(x) + self.intercept) * (2 * y - 1))
+        if self.flip_rate:  # the chance of the label that was seen, after its flip
+            log_p = torch.log(self.flip_rate + (1 - 2 * self.flip_rate) * log_p.exp())
+        if self.training.loss == "focal":
+            alpha = self.training.focal_alpha
+            miss = (-log_p.expm1()).clamp(min=math.ulp(1.0))
+            weight = weight * torch.where(y == 1, alpha, 1 - alpha) * miss**self.training.focal_gamma
+        return -(weight * log_p).sum()
+
+    def batches(self, model: Block, x: Tensor, y: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """The rows to train on: the sample that each came from, its input and its weight in the loss."""
+        pgd = self.training.pgd
+        for source, clean in model.groups(model.augment(x)):
+            if pgd.steps:
+                weight = clean.new_tensor([1 - pgd.weight, pgd.weight]).repeat_interleave(len(source))
+                yield source.repeat(2), torch.cat([clean, self.attack(model, clean, y[source])]), weight
+            else:
+                yield source, clean, clean.new_ones(len(source))
+
+    def attack(self, model: Block, x: Tensor, y: Tensor) -> Tensor:
+        """Projected gradient descent within a box around each row's continuous inputs.
+
+        Each loss falls as the logit moves toward the label, so the logit's gradient has the sign that is needed.
+        """
+        pgd = self.training.pgd
+        step = pgd.step_size * model.movable(x)
+        away = (1 - 2 * y).to(x.dtype)
+        shift = torch.zeros_like(x)
+        model.eval()
+        for _ in range(pgd.steps):
+            moved = (x + shift).requires_grad_()
+            (gradient,) = torch.autograd.grad(model(moved), moved, away)
+            shift = shift.addcmul_(step, gradient.sign()).clamp_(-pgd.radius, pgd.radius)
+        return x + shift

@@ -1,0 +1,87 @@
+"""A finished model, and the folder that holds everything that prediction needs."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+from torch import nn
+
+from fedward.errors import FedwardError
+from fedward.files import dump_record, read_record, write_atomic
+from fedward.models.block import Block
+from fedward.models.build import build
+from fedward.study.charter import check_assets
+from fedward.study.load import parse_study
+from fedward.study.schema import Study, VerticalStudy
+
+NOT_A_DEVICE = "Research software, not a medical device."
+
+
+@dataclass(frozen=True)
+class Model:
+    """A sample's risk is the sigmoid of its last block's logit plus `intercept`."""
+
+    study: Study
+    blocks: dict[str, Block]
+    intercept: float
+    run: str
+    privacy: dict[str, Any]
+    assets: Path
+    asset_digests: dict[str, str]
+
+    @property
+    def last(self) -> Block:
+        return list(self.blocks.values())[-1]
+
+    def save(self, folder: Path) -> None:
+        for name in self.asset_digests:
+            target = folder / "assets" / name
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.unlink(missing_ok=True)
+            try:
+                target.hardlink_to(self.assets / name)
+            except OSError:
+                shutil.copyfile(self.assets / name, target)
+        tensors = {name: tensor.cpu().clone() for name, tensor in self._tensors().items()}
+        write_atomic(folder / "weights.safetensors", save(tensors))
+        fields = {
+            "run": self.run,
+            "intended_use": f"{self.study.intended_use} {NOT_A_DEVICE}",
+            "label_rule": label_rule(self.study),
+            "intercept": self.intercept,
+            "threshold": self.study.event_rate,
+            "privacy": self.privacy,
+            "assets": self.asset_digests,
+            "study": self.study.model_dump(mode="json"),
+        }
+        write_atomic(folder / "model.json", dump_record("model", fields))
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        if not (folder / "model.json").exists() and (folder / "model").is_dir():
+            folder = folder / "model"
+        if not (path := folder / "model.json").exists():
+            raise FedwardError(f"{folder} is not a model folder: it has no model.json.")
+        fields = read_record("model", path)
+        try:
+            study = parse_study(fields["study"], path)
+            blocks = {name: build(study, name) for name in study.blocks()}
+            parts = fields["intercept"], fields["run"], fields["privacy"], folder / "assets", fields["assets"]
+            model = cls(study, blocks, *parts)
+            stored = load((folder / "weights.safetensors").read_bytes())
+            for name, tensor in model._tensors().items():
+                tensor.copy_(stored[name].view(tensor.shape))
+        except (KeyError, RuntimeError, SafetensorError):
+            raise FedwardError(f"{folder} is damaged: its weights do not match its model.json.") from None
+        check_assets(model.assets, model.asset_digests)
+        return model
+
+    def _tensors(self) -> dict[str, nn.Parameter]:
+        return {f"{name}/{key}": p for name, block in self.blocks.items() for key, p in block.named_parameters()}
+
+
+def label_rule(study: Study) -> str:
+    return study.labels.rule if isinstance(study, VerticalStudy) else study.label_rule()

@@ -1,0 +1,87 @@
+"""Use a finished model on data that is in one place."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import expit, logit
+
+from fedward.data.findings import Findings
+from fedward.data.horizontal import read_windows
+from fedward.data.samples import Samples
+from fedward.data.vertical import KEYS, find_table, read_labels, read_modality
+from fedward.errors import FedwardError
+from fedward.models.fusion import EVIDENCE, FusionAttention, evidence
+from fedward.models.trained import Model
+from fedward.study.mapping import Mapping
+from fedward.study.schema import VerticalStudy
+
+NO_MODALITY = "no modality has usable input"
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What the model's last block reads, and the rows that it cannot score, each with its reason."""
+
+    samples: Samples
+    unscored: pd.DataFrame
+    findings: dict[str, Findings]
+
+
+def read_inputs(model: Model, data: Path, mapping: Mapping, *, labelled: bool) -> Inputs:
+    study = model.study
+    if not isinstance(study, VerticalStudy):
+        windows = read_windows(study, data, mapping, labelled=labelled)
+        return Inputs(windows.samples, windows.unscored, {"visits": windows.findings})
+    wanted = read_labels(study, data, mapping, labelled=labelled).frame
+    rows = np.zeros((len(wanted), len(study.modalities), EVIDENCE), np.float32)
+    findings = {}
+    for index, name in enumerate(study.modalities):
+        findings[name] = Findings(notes=[f"{data} has no table for {name}: it counts as missing for everyone."])
+        if find_table(data, name, mapping):
+            samples, findings[name] = read_modality(study, name, data, mapping).samples(wanted, model.assets, None)
+            rows[places(samples.keys, wanted), index] = evidence(model.blocks[name], samples)
+    return with_evidence(wanted, rows, findings)
+
+
+def places(keys: pd.DataFrame, among: pd.DataFrame) -> np.ndarray:
+    return pd.MultiIndex.from_frame(among[KEYS]).get_indexer(pd.MultiIndex.from_frame(keys[KEYS]))
+
+
+def with_evidence(wanted: pd.DataFrame, rows: np.ndarray, findings: dict[str, Findings]) -> Inputs:
+    scorable = rows[..., 0].any(axis=1)
+    samples = Samples(wanted[KEYS], rows.astype(np.float32), wanted["label"].to_numpy(np.int8))
+    return Inputs(samples.take(scorable), wanted.loc[~scorable, KEYS].assign(reason=NO_MODALITY), findings)
+
+
+def risks(model: Model, samples: Samples, *, prevalence: float | None = None) -> pd.DataFrame:
+    """A row a sample. `prevalence` moves risks and the threshold alike, so the same patients are flagged."""
+    rate = model.study.event_rate
+    logits = model.last.logits(samples) + model.intercept - logit(rate)
+    table = samples.keys.assign(risk=expit(logits + logit(prevalence or rate)), flag=(logits >= 0).astype(int))
+    if isinstance(model.study, VerticalStudy) and isinstance(model.last, FusionAttention):
+        table[[f"attention_{name}" for name in model.study.modalities]] = model.last.weights_by_modality(samples.rows)
+    return as_written(model, table).round(6)
+
+
+def as_written(model: Model, table: pd.DataFrame) -> pd.DataFrame:
+    """With the study's own name for the sample key."""
+    if not isinstance(model.study, VerticalStudy):
+        return table
+    key = model.study.sample_key
+    return table.rename(columns={"sample": key}) if key else table.drop(columns="sample")
+
+
+def evaluate(model: Model, samples: Samples) -> dict[str, Any]:
+    """An exact summary of how the model does on labelled samples."""
+    from fedward.evaluation.exact import Results
+    from fedward.evaluation.metrics import summarise
+
+    if not len(samples):
+        raise FedwardError("No labelled sample has usable input, so there is nothing to evaluate.")
+    nobody = samples.take(np.zeros(len(samples), bool))
+    summary = summarise(model.study, Results.of(model.study, model.last, model.intercept, nobody, samples))
+    del summary["cohort"]["training"]
+    return {"study": model.study.name, "run": model.run, "local": True, "privacy": model.privacy} | summary

@@ -1,0 +1,42 @@
+"""The only source of noise and of sampling."""
+
+import secrets
+
+import numpy as np
+from randomgen import AESCounter
+
+from fedward.privacy.accounting import Mechanism
+
+
+def secure_generator() -> np.random.Generator:
+    """AES in counter mode under a fresh key from the operating system. It takes no seed, on purpose."""
+    return np.random.Generator(AESCounter(key=secrets.randbits(128)))
+
+
+def sample_patients(count: int, mechanism: Mechanism) -> np.ndarray:
+    """Poisson sampling: each patient is in or out on their own."""
+    return secure_generator().random(count) < mechanism.sample_rate
+
+
+def add_noise(total: np.ndarray, mechanism: Mechanism, *, bound: float) -> np.ndarray:
+    """Noise a sum to which one patient adds a vector of length at most `bound`."""
+    return total + secure_generator().normal(0, mechanism.noise * bound, np.shape(total))
+
+
+def flip_rate(mechanism: Mechanism, *, samples_per_patient: int) -> float:
+    """How often randomised response flips a label, when that many labels share the patient's epsilon."""
+    if mechanism.pure_epsilon is None:
+        return 0.0
+    return float(1 / (1 + np.exp(mechanism.pure_epsilon / samples_per_patient)))
+
+
+def randomise_labels(label: np.ndarray, patient: np.ndarray, mechanism: Mechanism, *, per_patient: int) -> np.ndarray:
+    """Randomised response on at most `per_patient` labels of each patient, picked at random. The rest become -1."""
+    if mechanism.pure_epsilon is None:
+        return label
+    generator = secure_generator()
+    order = np.lexsort((generator.random(len(label)), patient))
+    rank = np.empty(len(label), int)
+    rank[order] = np.arange(len(label)) - np.searchsorted(patient[order], patient[order])
+    flipped = label ^ (generator.random(len(label)) < flip_rate(mechanism, samples_per_patient=per_patient))
+    return np.where(rank < per_patient, flipped, -1).astype(np.int8)

@@ -1,0 +1,135 @@
+"""One frozen plan gives both the noise that a site adds and the cost that it is charged.
+
+A plan follows from the study and the round budget alone, so its cost is known before any data is read.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import numpy as np
+from dp_accounting import get_sigma_gaussian
+
+from fedward.errors import Refusal
+from fedward.privacy.accounting import EVERYONE, Mechanism, epsilon
+from fedward.study.schema import FUSION, LABELS, PREDICTOR, Study, VerticalStudy
+
+RESIDUALS = "residuals"
+BINS = "bins"
+
+# Under a temporal split the same patients are trained on and tested, so evaluation takes a part of one budget.
+_TEMPORAL_EVALUATION_SHARE = 0.15
+# A patient's gradient spreads over about this many directions. It sets where weights turn from size squared to size.
+_GRADIENT_DIRECTIONS = 30
+# Noise is searched on a lattice with this ratio, so every machine arrives at the same plan.
+_LATTICE = 1.001
+
+
+def size_of(block: str) -> str:
+    return f"size/{block}"
+
+
+def training_of(block: str) -> str:
+    return f"training/{block}"
+
+
+@dataclass(frozen=True)
+class Plan:
+    rounds: int
+    delta: float
+    mechanisms: tuple[Mechanism, ...]
+    # Randomised labels reach only the study's sites. They are charged to the label site, beside the study's epsilon.
+    labels: Mechanism | None = None
+
+    def __getitem__(self, name: str) -> Mechanism:
+        return {mechanism.name: mechanism for mechanism in self.mechanisms}[name]
+
+    def epsilon(self, released: Mapping[str, int] | None = None) -> float:
+        """The cost of the whole run, or of the releases counted so far."""
+        done = [m if released is None else replace(m, releases=released.get(m.name, 0)) for m in self.mechanisms]
+        return epsilon({"": done}, self.delta)
+
+    def charges(self, *, holds_labels: bool) -> tuple[Mechanism, ...]:
+        return (*self.mechanisms, self.labels) if holds_labels and self.labels else self.mechanisms
+
+    def size(self, block: str, noised: float) -> float:
+        """A site's size for dividing and weighting. A count below its own noise says only that the site is small."""
+        return max(noised, self[size_of(block)].noise, 1.0)
+
+    def run_noise(self, block: str) -> float:
+        """The noise in a site's summed gradient when all steps are averaged, in clip bounds."""
+        m = self[training_of(block)]
+        return m.noise / m.sample_rate / math.sqrt(m.steps * m.releases)
+
+    def weights(self, block: str, sizes: Sequence[float]) -> np.ndarray:
+        """Inverse-variance weights that sum to 1: by size without noise, nearer size squared with it."""
+        n = np.array([self.size(block, size) for size in sizes])
+        precision = n**2 / (n / _GRADIENT_DIRECTIONS + self.run_noise(block) ** 2)
+        return precision / precision.sum()
+
+    def per_patient(self, block: str, sizes: Sequence[float]) -> np.ndarray:
+        """The factor that turns each site's sum over patients into its part of the weighted mean."""
+        return self.weights(block, sizes) / [self.size(block, size) for size in sizes]
+
+
+def make_plan(study: Study, rounds: int | None = None) -> Plan:
+    """Share the study's epsilon among everything that a run makes public."""
+    rounds = study.training.rounds if rounds is None else rounds
+    if not 1 <= rounds <= study.training.max_rounds:
+        raise Refusal(f"The study allows 1 to {study.training.max_rounds} rounds (training.max_rounds), not {rounds}.")
+    privacy = study.privacy
+    disjoint = study.split.by == "patient"
+    train, test = ((study.split.test, 1.0), (0.0, study.split.test)) if disjoint else (EVERYONE, EVERYONE)
+
+    parts = {PREDICTOR: 1.0}
+    labels = None
+    if isinstance(study, VerticalStudy):
+        parts = dict.fromkeys(study.modalities, (1 - study.fusion.share) / len(study.modalities))
+        parts[FUSION] = study.fusion.share
+        labels = Mechanism(name=LABELS, patients=train, pure_epsilon=privacy.epsilon and study.labels.epsilon)
+
+    shares = {Mechanism(name=RESIDUALS, patients=train): privacy.calibration_share}
+    for block, training in study.blocks().items():
+        steps = Mechanism(
+            name=training_of(block),
+            patients=train,
+            sample_rate=training.sample_rate,
+            steps=training.local_steps,
+            releases=training.rounds if block == FUSION else rounds,
+        )
+        shares[Mechanism(name=size_of(block), patients=train)] = privacy.size_share / len(parts)
+        shares[steps] = (1 - privacy.size_share - privacy.calibration_share) * parts[block]
+    bins = Mechanism(name=BINS, patients=test)
+    budgets = [shares, {bins: 1.0}] if disjoint else [shares | {bins: _TEMPORAL_EVALUATION_SHARE}]
+    noised = (m for budget in budgets for m in _calibrate(tuple(budget.items()), privacy.epsilon, privacy.delta))
+    return Plan(rounds, privacy.delta, tuple(noised), labels)
+
+
+@lru_cache(maxsize=64)
+def _calibrate(shares: tuple[tuple[Mechanism, float], ...], target: float | None, delta: float) -> list[Mechanism]:
+    """The least noise, in proportion to the shares, that the accountant accepts."""
+    if target is None:
+        return [mechanism for mechanism, _ in shares]
+    single = get_sigma_gaussian(target, delta)
+
+    def at(point: int) -> list[Mechanism]:
+        scale = _LATTICE**point
+        return [replace(m, noise=scale * m.sample_rate * math.sqrt(m.steps * m.releases / s)) for m, s in shares]
+
+    def fits(point: int) -> bool:
+        return epsilon({"": at(point)}, delta) <= target
+
+    # Sampling a few patients for a few steps can need far more noise than the proportion gives: start high.
+    floor = max(0.6 / m.noise for m in at(0) if m.sample_rate < 1) if any(m.sample_rate < 1 for m, _ in shares) else 0
+    high = math.ceil(math.log(max(single, floor), _LATTICE))
+    stride = 16
+    while not fits(high):
+        high, stride = high + stride, stride * 2
+    low = high - 16
+    while fits(low):
+        low, high = low - 128, low
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (low, middle) if fits(middle) else (middle, high)
+    return at(high)

@@ -1,0 +1,22 @@
+"""Which samples train and which test. A patient's place depends on no other patient."""
+
+import hmac
+from collections.abc import Iterable
+
+import numpy as np
+
+from fedward.data.samples import Samples
+from fedward.study.schema import Split
+
+
+def positions(key: bytes, patient_ids: Iterable[str]) -> np.ndarray:
+    """A number in [0, 1) for each id, from a keyed hash of the id alone."""
+    return np.array([int.from_bytes(hmac.digest(key, id_.encode(), "sha256")[:6]) / 2**48 for id_ in patient_ids])
+
+
+def in_test(samples: Samples, split: Split, key: bytes) -> np.ndarray:
+    patient = samples.patients()
+    if split.by == "patient":
+        return (positions(key, samples.keys["patient_id"].unique()) < split.test)[patient]
+    earlier = np.arange(len(samples)) - np.searchsorted(patient, patient)
+    return earlier >= np.ceil(np.bincount(patient)[patient] * (1 - split.test) - 1e-9)

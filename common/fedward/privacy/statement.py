@@ -1,0 +1,65 @@
+"""A study's cost, as data and in words. Nothing here reads a patient."""
+
+import math
+from typing import Any
+
+from fedward.privacy.plan import Plan
+from fedward.study.schema import Study, VerticalStudy
+
+
+def statement(study: Study, plan: Plan) -> dict[str, Any]:
+    """The `privacy` part of summary.json. An epsilon is None where there is no bound."""
+    found: dict[str, Any] = {
+        "epsilon": bounded(plan.epsilon()),
+        "delta": plan.delta,
+        "unit": study.privacy.unit,
+        "rounds": plan.rounds,
+        "releases": [
+            {
+                "name": m.name,
+                "patients": "all" if m.patients == (0, 1) else "training" if m.patients[0] else "test",
+                "noise_multiplier": m.noise,
+                "sample_rate": m.sample_rate,
+                "steps": m.steps * m.releases,
+            }
+            for m in plan.mechanisms
+        ],
+        "outside_epsilon": [],
+    }
+    if isinstance(study, VerticalStudy) and plan.labels:
+        epsilon = found["label_epsilon"] = plan.labels.pure_epsilon
+        labels = f"training labels, randomised at label epsilon {epsilon:g}" if epsilon else "the TRUE training labels"
+        found["outside_epsilon"] = [
+            "The label site and each other site learn which patients they share. That site also learns their split, "
+            "their sample keys and the dates of their labels.",
+            f"A site without labels sees {labels}. They are charged to the label site's ledger.",
+            "The label site sees its own patients' evidence, which is not noised: a logit and quality indicators for "
+            "each modality. It knows the encoders, so it can recover a one-column table at once, and a wider one over "
+            "several models.",
+            "After the run, the label site can have the model screen any patient that it names, with the same effect.",
+        ]
+    return found
+
+
+def bounded(epsilon: float) -> float | None:
+    return None if math.isinf(epsilon) else epsilon
+
+
+def in_words(privacy: dict[str, Any]) -> str:
+    if privacy["epsilon"] is None:
+        return "Epsilon is unbounded: privacy is switched off, and nothing limits what the model reveals."
+    return (
+        f"Epsilon {privacy['epsilon']:.2f} at delta {privacy['delta']:g}, per {privacy['unit']}, covers the model, "
+        f"all {privacy['rounds']} rounds and every noised statistic."
+    )
+
+
+def as_text(privacy: dict[str, Any]) -> str:
+    lines = [in_words(privacy), "", f"  {'release':<22}{'patients':<10}{'steps':>6}{'sampled':>9}{'noise':>9}"]
+    lines += [
+        f"  {r['name']:<22}{r['patients']:<10}{r['steps']:>6}{r['sample_rate']:>9.0%}{r['noise_multiplier']:>9.2f}"
+        for r in privacy["releases"]
+    ]
+    if privacy["outside_epsilon"]:
+        lines += ["", "Outside epsilon:", *(f"  - {line}" for line in privacy["outside_epsilon"])]
+    return "\n".join(lines)

@@ -1,0 +1,3 @@
+from fedward_deploy.cli import main
+
+main()

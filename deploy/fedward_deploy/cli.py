@@ -1,0 +1,206 @@
+"""`fedward`. Each command imports what it needs, so that help is quick."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fedward import diseases
+from fedward.commands import (
+    DataOption,
+    MappingOption,
+    PrevalenceOption,
+    RoundsOption,
+    SetOption,
+    StudyArgument,
+    make_app,
+    run_app,
+)
+from fedward.errors import FedwardError
+
+app = make_app("Hospitals train one model together while every record stays at home.")
+Out = Annotated[Path, typer.Option("--out")]
+ModelArgument = Annotated[Path, typer.Argument(metavar="MODEL_DIR", exists=True, file_okay=False)]
+Patients = Annotated[int | None, typer.Option(min=1, max=1_000_000)]
+Seed = Annotated[int, typer.Option(min=0, help="It reaches no noise and no split.")]
+Sites = Annotated[int | None, typer.Option(min=1, max=1024)]
+Json = Annotated[bool, typer.Option("--json")]
+
+
+@app.command()
+def synth(disease: str, out: Out, patients: Patients = None, seed: Seed = 0) -> None:
+    """Make a synthetic cohort: ms or glaucoma."""
+    if out.is_file() or any(out.glob("*")):
+        raise FedwardError(f"{out} already exists, and is left as it is. Choose another --out.")
+    diseases.synthesise(disease, out, patients=patients, seed=seed)
+    print(f"Wrote a synthetic cohort to {out}")
+
+
+@app.command()
+def check(
+    study: StudyArgument,
+    data: DataOption,
+    mapping: MappingOption = None,
+    labels_out: Annotated[Path | None, typer.Option(help="Write each sample's label to this CSV.")] = None,
+    write_mapping: Annotated[Path | None, typer.Option(help="Write a suggested mapping to this file.")] = None,
+    overrides: SetOption = None,
+) -> None:
+    """Count what a study would use of your data, and list every exclusion and problem."""
+    from fedward.data import horizontal
+    from fedward.data.check import check_data
+    from fedward.data.table import write_csv
+    from fedward.study.load import load_study
+    from fedward.study.mapping import load_mapping
+
+    chosen, given = load_study(study, overrides or ()), load_mapping(mapping)
+    _keep_inputs([data, mapping], labels_out, write_mapping)
+    if write_mapping:
+        if chosen.kind == "horizontal":
+            given = horizontal.suggest_mapping(chosen, data, given)
+        horizontal.write_mapping(given, write_mapping)
+        print(f"Wrote {write_mapping}. Read it before you use it. With that mapping:")
+    checked = check_data(chosen, data, given)
+    print(checked)
+    if labels_out:
+        if checked.labels is None:
+            raise FedwardError(f"{data} has no labels to write.")
+        write_csv(checked.labels, labels_out)
+
+
+@app.command()
+def privacy(
+    study: StudyArgument,
+    rounds: RoundsOption = None,
+    patients: Annotated[int, typer.Option(min=1, help="For the forecast: patients in all.")] = 500,
+    sites: Annotated[int, typer.Option(min=1, help="For the forecast: sites of a horizontal study.")] = 10,
+    overrides: SetOption = None,
+    as_json: Json = False,
+) -> None:
+    """Show what a run costs, before any data is touched."""
+    from fedward.evaluation.noised import TOO_FEW, WIDEST_INTERVAL, forecast
+    from fedward.privacy.plan import make_plan
+    from fedward.privacy.statement import as_text, statement
+    from fedward.study.load import load_study
+
+    chosen = load_study(study, overrides or ())
+    plan, sites = make_plan(chosen, rounds), sites if chosen.kind == "horizontal" else 1
+    found = statement(chosen, plan)
+    width = forecast(plan, patients=patients, sites=sites, test_share=chosen.split.test, event_rate=chosen.event_rate)
+    if as_json:
+        return print(json.dumps(found | {"forecast": {"patients": patients, "sites": sites, "auroc_width": width}}))
+    print(as_text(found))
+    print(f"\nWith {patients} patients at {sites} equal site(s), the noised AUROC's 95% interval is {width:.2f} wide.")
+    if width > WIDEST_INTERVAL:
+        print(f'The report would say "{TOO_FEW}". More patients, fewer sites or a larger test share would help.')
+
+
+@app.command()
+def simulate(
+    study: StudyArgument,
+    data: DataOption,
+    out: Out,
+    mapping: MappingOption = None,
+    sites: Sites = None,
+    rounds: RoundsOption = None,
+    overrides: SetOption = None,
+    alpha: Annotated[
+        float, typer.Option(min=0.01, help="Dirichlet concentration: lower makes sites differ more.")
+    ] = 0.5,
+    site_column: Annotated[str | None, typer.Option(help="Take each patient's site from this column.")] = None,
+    seed: Seed = 0,
+) -> None:
+    """Deal your data to simulated sites, and train across real processes on this machine."""
+    from fedward.study.load import load_study
+    from fedward.study.mapping import load_mapping
+    from fedward_deploy import simulate as simulation
+
+    chosen = simulation.with_rounds(load_study(study, overrides or ()), rounds)
+    layout = simulation.Layout(sites=sites, alpha=alpha, site_column=site_column, seed=seed)
+    _conclude(simulation.simulate(chosen, data, out, mapping=load_mapping(mapping), layout=layout), out)
+
+
+@app.command()
+def demo(
+    out: Out,
+    disease: Annotated[str | None, typer.Argument(help="ms or glaucoma. Default: both.")] = None,
+    rounds: RoundsOption = None,
+    patients: Patients = None,
+    overrides: SetOption = None,
+    seed: Seed = 0,
+) -> None:
+    """Make a synthetic cohort, and train on it across ten simulated sites."""
+    from fedward.study.load import load_study
+    from fedward.study.mapping import Mapping
+    from fedward_deploy import simulate as simulation
+
+    for name in [disease] if disease else sorted(diseases.names(), reverse=True):
+        folder = out if disease else out / name
+        data = simulation.synthetic_data(name, folder, patients=patients, seed=seed)
+        study, layout = simulation.with_rounds(load_study(name, overrides or ()), rounds), simulation.Layout(seed=seed)
+        _conclude(simulation.simulate(study, data, folder, mapping=Mapping(), layout=layout, synthetic=True), folder)
+
+
+@app.command()
+def predict(
+    model: ModelArgument, data: DataOption, out: Out, mapping: MappingOption = None, prevalence: PrevalenceOption = None
+) -> None:
+    """Write a risk for each visit or patient."""
+    _keep_inputs([data, mapping], out)
+    from fedward import prediction
+    from fedward.data.table import write_csv
+    from fedward.models.trained import Model
+    from fedward.study.mapping import load_mapping
+
+    loaded = Model.load(model)
+    inputs = prediction.read_inputs(loaded, data, load_mapping(mapping), labelled=False)
+    write_csv(prediction.risks(loaded, inputs.samples, prevalence=prevalence), out)
+    for note in (note for findings in inputs.findings.values() for note in findings.notes):
+        print(note)
+    print(f"Wrote {len(inputs.samples)} risk(s) to {out}")
+    if len(inputs.unscored):
+        write_csv(prediction.as_written(loaded, inputs.unscored), listed := out.with_suffix(".unscored.csv"))
+        print(f"Not scored, and listed in {listed}:")
+        for reason, count in inputs.unscored["reason"].value_counts().items():
+            print(f"{count:>7}  {reason}")
+
+
+@app.command()
+def evaluate(model: ModelArgument, data: DataOption, out: Out, mapping: MappingOption = None) -> None:
+    """Test a model on your own labelled data. The report is exact, and stays here."""
+    if (out / "model").exists():
+        raise FedwardError(f"{out} holds the results of a run, which are left as they are. Choose another --out.")
+    from fedward import prediction
+    from fedward.evaluation.report import write_report
+    from fedward.models.trained import Model
+    from fedward.study.mapping import load_mapping
+
+    loaded = Model.load(model)
+    summary = prediction.evaluate(
+        loaded, prediction.read_inputs(loaded, data, load_mapping(mapping), labelled=True).samples
+    )
+    write_report(out, loaded.study, summary)
+    _conclude(summary, out)
+
+
+def _keep_inputs(inputs: list[Path | None], *outputs: Path | None) -> None:
+    """Refuse to write over a file that the command reads, or a table in a folder that it reads."""
+    read = {path.resolve() for path in inputs if path}
+    for output in filter(None, outputs):
+        if output.resolve() in read or (output.exists() and output.resolve().parent in read):
+            raise FedwardError(f"{output} is part of this command's input, and is left as it is. Write elsewhere.")
+
+
+def _conclude(summary: dict[str, Any], out: Path) -> None:
+    from fedward.privacy.statement import in_words
+
+    test = summary["test"]
+    kind = ("exact" if test["exact"] else "noised") + (", synthetic data" if summary.get("synthetic") else "")
+    print(f"Test AUROC: {test['note']}." if test["auroc"] is None else f"Test AUROC {test['auroc']:.3f} ({kind}).")
+    if not summary.get("local"):
+        print(in_words(summary["privacy"]))
+    print(f"Report: {out / 'report.html'}")
+
+
+def main() -> None:
+    run_app(app)

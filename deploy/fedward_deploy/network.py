@@ -1,0 +1,28 @@
+"""Enrol a server and sites whose folders are all on this machine, by the same steps as real ones take."""
+
+import math
+from pathlib import Path
+
+from fedward.study.kit import SiteRequest
+from fedward.study.schema import Study
+from fedward_client.folder import SiteFolder
+from fedward_client.policy import Proposal
+from fedward_deploy.partition import Shards
+from fedward_server.folder import ServerFolder
+
+
+def enrol(server: ServerFolder, study: Study, shards: Shards, sites: Path, *, runs: int = 1) -> None:
+    """Simulated sites have no cap and allow exact test results: whoever simulates has all the data anyway."""
+    folders = {
+        name: SiteFolder(sites / name)
+        if (sites / name / "identity.json").exists()
+        else SiteFolder.create(sites / name, name)
+        for name in shards
+    }
+    server.enrol(study, [SiteRequest.read(folder.request) for folder in folders.values()])
+    for name, (data, mapping) in shards.items():
+        kit = server.kit(study.name, name)
+        Proposal.of(folders[name], kit, data, mapping, dataset=study.name, runs=runs, cap=math.inf).accept(
+            allow_exact=True
+        )
+        kit.unlink()  # each holds a copy of the backbones

@@ -1,0 +1,39 @@
+"""Between the library's values and the payloads. What is malformed is refused."""
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from fedward.crypto.sums import Encrypted
+from fedward.errors import Refusal
+from fedward_proto import payloads_pb2 as pb
+
+WEIGHTS = "<f4"
+SUM = "<f8"
+
+
+def parse(payload: pb.Request | pb.Reply, content: bytes) -> None:
+    try:
+        payload.ParseFromString(content)
+    except DecodeError:
+        raise Refusal("A message is malformed.") from None
+
+
+def pack(values: np.ndarray, dtype: str) -> bytes:
+    return values.astype(dtype).tobytes()
+
+
+def unpack(content: bytes, dtype: str, length: int) -> np.ndarray:
+    if len(content) != length * np.dtype(dtype).itemsize:
+        raise Refusal("A vector does not have the shape that the study gives it.")
+    values = np.frombuffer(content, dtype)
+    if not np.isfinite(values).all():
+        raise Refusal("A vector holds a value that is not a finite number.")
+    return values
+
+
+def to_wire(vector: Encrypted) -> pb.Encrypted:
+    return pb.Encrypted(parts=vector.parts, length=vector.length, exponent=vector.exponent)
+
+
+def from_wire(vector: pb.Encrypted) -> Encrypted:
+    return Encrypted(tuple(vector.parts), vector.length, vector.exponent)

@@ -1,0 +1,3 @@
+from fedward_server.cli import main
+
+main()

@@ -1,0 +1,61 @@
+"""What the coordinator can see of a run: an append-only log, and the status of the running server."""
+
+import json
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from fedward.files import dump_record, read_record, write_atomic
+
+_STATUS_SECONDS = 2
+
+
+class AuditLog:
+    """One JSON object a line."""
+
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / "audit.jsonl"
+
+    def write(self, run_id: str, events: Sequence[Mapping[str, object]]) -> None:
+        stamp = {"version": 1, "time": datetime.now(UTC).isoformat(timespec="seconds"), "run": run_id}
+        with self.path.open("a+b") as file:
+            file.seek(max(file.tell() - 1, 0))
+            torn = file.read(1) not in (b"", b"\n")  # by a full disk
+            file.write(b"\n" * torn + "".join(json.dumps(stamp | dict(event)) + "\n" for event in events).encode())
+            file.flush()
+            os.fsync(file.fileno())
+
+
+@contextmanager
+def publish_status(folder: Path, status: Callable[[], dict[str, Any]]) -> Iterator[None]:
+    stop = threading.Event()
+
+    def write() -> None:
+        while True:
+            with suppress(OSError):
+                write_atomic(folder / "status.json", dump_record("status", status() | {"time": time.time()}))
+            if stop.wait(_STATUS_SECONDS):
+                return
+
+    thread = threading.Thread(target=write, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+        (folder / "status.json").unlink(missing_ok=True)
+
+
+def read_status(folder: Path) -> dict[str, Any] | None:
+    """None unless a server is running."""
+    try:
+        status = read_record("status", folder / "status.json")
+    except FileNotFoundError:
+        return None
+    return status if time.time() - status.pop("time") < 15 * _STATUS_SECONDS else None

@@ -1,0 +1,56 @@
+"""A run's whole state in one file, replaced atomically after every step."""
+
+import secrets
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from fedward.errors import FedwardError
+from fedward.files import dump_record, parse_record, write_atomic
+
+FILE = "checkpoint.safetensors"
+
+
+def new_id() -> str:
+    """Ids sort by age."""
+    return f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
+
+
+@dataclass
+class Checkpoint:
+    id: str
+    fingerprint: str
+    rounds: int
+    number: int  # 1 for the study's first run
+    # By block: its weights, the optimiser's velocity, and the running mean of the last rounds' weights.
+    arrays: dict[str, np.ndarray] = field(default_factory=dict)
+    # What this run releases, and what the runs that it starts from did, since their cost is in this model too.
+    mechanisms: list[dict[str, Any]] = field(default_factory=list)
+    earlier: list[list[dict[str, Any]]] = field(default_factory=list)
+    steps_done: list[str] = field(default_factory=list)
+    rounds_done: dict[str, int] = field(default_factory=dict)
+    members: list[str] = field(default_factory=list)
+    allow_exact: list[str] = field(default_factory=list)
+    sites: dict[str, list[str]] = field(default_factory=dict)
+    sizes: dict[str, dict[str, float]] = field(default_factory=dict)
+    intercept: float = 0.0
+    summary: dict[str, Any] = field(default_factory=dict)
+    delivered: list[str] = field(default_factory=list)
+
+    def save(self, folder: Path) -> None:
+        fields = {name: value for name, value in vars(self).items() if name != "arrays"}
+        write_atomic(folder / FILE, save(self.arrays, {"state": dump_record("checkpoint", fields).decode()}))
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        try:
+            with safe_open(folder / FILE, "numpy") as file:
+                fields = parse_record("checkpoint", (file.metadata() or {}).get("state", ""), folder / FILE)
+                return cls(arrays={name: file.get_tensor(name) for name in file.keys()}, **fields)  # noqa: SIM118
+        except SafetensorError:
+            raise FedwardError(f"{folder / FILE} is damaged. Restore it, or start again with --new-run.") from None

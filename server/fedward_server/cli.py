@@ -1,0 +1,147 @@
+"""`fedward-server`. Each command imports what it needs, so that help is quick."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedward.commands import (
+    PrevalenceOption,
+    RoundsOption,
+    SetOption,
+    StudyArgument,
+    TetheredOption,
+    exit_with_input,
+    make_app,
+    run_app,
+)
+from fedward.errors import FedwardError
+
+app = make_app("The coordinator of a fedward study. It never sees a record or a decryption key.")
+Folder = Annotated[Path, typer.Option("--dir", help="The server's folder: its keys, kits and runs.")]
+Listen = Annotated[str | None, typer.Option(help="HOST:PORT to listen on, if not the port of the server's address.")]
+Site = Annotated[str, typer.Argument(metavar="SITE")]
+
+
+@app.command()
+def init(folder: Folder, address: Annotated[str, typer.Option(help="HOST:PORT, as the sites will dial it.")]) -> None:
+    """Make the server's TLS keys."""
+    from fedward_server.folder import ServerFolder
+
+    ServerFolder.create(folder, address)
+    print(f"The server at {address} is ready to enrol sites.")
+
+
+@app.command()
+def enroll(
+    folder: Folder,
+    study: StudyArgument,
+    requests: Annotated[list[Path] | None, typer.Argument(metavar="REQUEST...", exists=True, dir_okay=False)] = None,
+    remove: Annotated[list[str] | None, typer.Option(metavar="SITE", help="Take a site out of the roster.")] = None,
+    overrides: SetOption = None,
+) -> None:
+    """Add sites to a study, or change it, and write a kit for each site."""
+    from fedward.files import exclusive
+    from fedward.study.kit import SiteRequest
+    from fedward.study.load import load_study
+    from fedward_server.folder import ServerFolder
+
+    server, chosen = ServerFolder(folder), load_study(study, overrides or ())
+    with exclusive(folder):
+        enrolment = server.enrol(chosen, [SiteRequest.read(path) for path in requests or ()], remove=remove or ())
+    print(f"Fingerprint {enrolment.charter.fingerprint}\nSend each site its kit. A kit holds nothing secret.")
+    for name, member in enrolment.charter.roster.items():
+        kit = server.kit(chosen.name, name) if name in enrolment.certificates else f"{name} is revoked"
+        print(f"{kit}  {', '.join(member.holds)}".rstrip())
+
+
+@app.command()
+def run(
+    folder: Folder,
+    study: StudyArgument,
+    rounds: RoundsOption = None,
+    new_run: Annotated[bool, typer.Option("--new-run", help="Start another run.")] = False,
+    start_from: Annotated[
+        str | None, typer.Option("--from", metavar="RUN", help="Start from a run, or `last`.")
+    ] = None,
+    rehearse: Annotated[bool, typer.Option("--rehearse", help="Try the network on made-up data, for free.")] = False,
+    listen: Listen = None,
+    synthetic: Annotated[
+        bool, typer.Option("--synthetic", help="Say in the report that the data is synthetic.")
+    ] = False,
+    tethered: TetheredOption = False,
+) -> None:
+    """Train. After any stop, the same command carries on."""
+    if tethered:
+        exit_with_input()
+    from fedward_server.folder import ServerFolder
+
+    server = ServerFolder(folder)
+    charter = server.find(study).charter
+    from fedward_server.runs import run_study
+
+    results = run_study(
+        server,
+        charter,
+        rounds=rounds,
+        new_run=new_run,
+        start_from=start_from,
+        rehearse=rehearse,
+        listen=listen,
+        synthetic=synthetic,
+    )
+    if not tethered:
+        print(f"Model:  {results / 'model'}\nReport: {results / 'report.html'}")
+
+
+@app.command()
+def screen(folder: Folder, study: StudyArgument, prevalence: PrevalenceOption = None, listen: Listen = None) -> None:
+    """Score the patients that the label site has queued. The risks stay there."""
+    from fedward_server import runs
+    from fedward_server.folder import ServerFolder
+
+    server = ServerFolder(folder)
+    charter = server.find(study).charter
+    written = runs.screen(server, charter, prevalence=prevalence, listen=listen)
+    print(f"The risks are in the folder of {charter.label_site.name}, at {written}")
+
+
+@app.command()
+def status(folder: Folder, as_json: Annotated[bool, typer.Option("--json")] = False) -> None:
+    """Show the round, and who is connected."""
+    from fedward_server.audit import read_status
+
+    if not (found := read_status(folder)):
+        raise FedwardError(f"No server is running in {folder}.")
+    if as_json:
+        return print(json.dumps(found))
+    print(f"{found['study']}, run {found['run']}: {found['round']} of {found['rounds']} rounds done")
+    print(
+        f"Connected: {', '.join(found['connected']) or 'nobody'}\nAbsent:    {', '.join(found['absent']) or 'nobody'}"
+    )
+
+
+@app.command()
+def revoke(folder: Folder, study: StudyArgument, site: Site) -> None:
+    """Turn a site's certificate away at once, also in a running server."""
+    from fedward_server.folder import ServerFolder
+
+    server = ServerFolder(folder)
+    server.revoke(server.find(study), site)
+    print(f"{site} can no longer connect. `enroll --remove {site}` also takes it out of the roster.")
+
+
+@app.command()
+def renew(folder: Folder, study: StudyArgument, site: Site) -> None:
+    """Write a kit with a new certificate for a site. The old certificate stops working."""
+    from fedward_server.folder import ServerFolder
+
+    server = ServerFolder(folder)
+    enrolment = server.find(study)
+    server.renew(enrolment, site)
+    print(f"Send {site} this kit, for `fedward-client renew`:\n{server.kit(enrolment.charter.study.name, site)}")
+
+
+def main() -> None:
+    run_app(app)

@@ -1,0 +1,31 @@
+"""What the server does with the sites' mean update. It reads only noised values, so it costs no budget."""
+
+import math
+
+import numpy as np
+
+from fedward.study.schema import Training
+
+Arrays = dict[str, np.ndarray]
+
+
+def start(arrays: Arrays, block: str, weights: np.ndarray) -> None:
+    arrays |= {block: weights, f"{block}/velocity": np.zeros_like(weights), f"{block}/mean": weights.copy()}
+
+
+def apply(arrays: Arrays, block: str, update: np.ndarray, training: Training, *, round_: int, rounds: int) -> None:
+    """FedAvg with momentum. After the last round the weights are the mean of the last rounds', which has less noise."""
+    velocity = (training.momentum * arrays[f"{block}/velocity"] + update).astype(np.float32)
+    weights, mean = arrays[block] + velocity, arrays[f"{block}/mean"]
+    averaged = round_ - rounds + max(1, math.ceil(training.averaging * rounds))
+    if averaged > 0:
+        mean = mean + (weights - mean) / np.float32(averaged)
+    arrays |= {block: mean if round_ == rounds else weights, f"{block}/velocity": velocity, f"{block}/mean": mean}
+
+
+def damping(noise: float, training: Training) -> float:
+    """The factor on the update, given the noise in the whole run's mean gradient, in clip bounds.
+
+    Where noise would drown the gradient, short steps keep the model near its start and away from a random walk.
+    """
+    return 1 / (1 + (noise / training.tolerated_noise) ** 2)

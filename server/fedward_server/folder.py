@@ -1,0 +1,187 @@
+"""The coordinator's folder: its authority, and who is enrolled in each study."""
+
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from pathlib import Path
+
+from fedward.crypto import certificates
+from fedward.crypto.identity import Member
+from fedward.errors import FedwardError
+from fedward.files import dump_record, read_record, write_atomic
+from fedward.study.charter import Charter, file_digest
+from fedward.study.kit import Kit, SiteRequest, split_address
+from fedward.study.load import load_study
+from fedward.study.schema import MAX_SITES, Study, VerticalStudy
+from fedward.study.settings import Settings
+
+
+class Enrolment(Settings):
+    """A site with no certificate is revoked: it is still in the roster, but cannot connect."""
+
+    text: str
+    requests: dict[str, SiteRequest]
+    certificates: dict[str, str]
+
+    @cached_property
+    def charter(self) -> Charter:
+        return Charter.parse(self.text, "The enrolled study")
+
+
+@dataclass(frozen=True, repr=False)
+class Keys:
+    """Keys for TLS only. The server has none that opens a sum or a sealed message."""
+
+    address: str
+    authority_key: str
+    authority: str
+    key: str
+    certificate: str
+
+
+class ServerFolder:
+    def __init__(self, path: Path) -> None:
+        if not (path / "server.json").exists():
+            raise FedwardError(f"{path} is not a server's folder. Make one with `fedward-server init`.")
+        self.path = path
+        self.keys = Keys(**read_record("server", path / "server.json"))
+
+    @classmethod
+    def create(cls, path: Path, address: str) -> "ServerFolder":
+        host, _ = split_address(address)
+        if (path / "server.json").exists():
+            raise FedwardError(f"{path} already holds a server. Its keys are left as they are.")
+        authority_key, key = certificates.make_key(), certificates.make_key()
+        certificate = certificates.server_certificate(authority_key, certificates.public_key(key), host)
+        keys = Keys(address, authority_key, certificates.make_authority(authority_key), key, certificate)
+        write_atomic(path / "server.json", dump_record("server", vars(keys)), secret=True)
+        return cls(path)
+
+    def assets(self, study: str) -> Path:
+        return self.path / "studies" / study / "assets"
+
+    def kit(self, study: str, site: str) -> Path:
+        return self.path / "kits" / study / f"{site}.kit"
+
+    def runs(self, study: str) -> Path:
+        return self.path / "runs" / study
+
+    def enrolment(self, name: str) -> Enrolment:
+        if not (path := self._file(name)).exists():
+            raise FedwardError(f"No site is enrolled in {name}. Use `fedward-server enroll`.")
+        return Enrolment.parse(read_record("enrolment", path), path)
+
+    def find(self, study: str) -> Enrolment:
+        """By the name of an enrolled study, or by its file, which must not have changed."""
+        if not Path(study).is_file() and study in {path.name for path in self.path.glob("studies/*")}:
+            return self.enrolment(study)
+        given = load_study(study)
+        enrolment = self.enrolment(given.name)
+        if enrolment.charter.study != given:
+            raise FedwardError(
+                f"{study} is not the study that the sites were given. Enrol them again with it, "
+                f"or run the enrolled one by its name, {given.name}."
+            )
+        return enrolment
+
+    def enrol(self, study: Study, requests: Sequence[SiteRequest], *, remove: Sequence[str] = ()) -> Enrolment:
+        """Add these sites to the study's roster, or replace their keys, and write every site's kit."""
+        names = [request.member.name.lower() for request in requests]
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise FedwardError(f"Two requests are from sites named {repeated[0]}.")
+        before = self.enrolment(study.name) if self._file(study.name).exists() else None
+        known = before.requests if before else {}
+        if unknown := set(remove) - set(known):
+            raise FedwardError(f"{min(unknown)} is not enrolled in {study.name}.")
+        added = {request.member.name: request for request in requests}
+        roster = {name: request for name, request in (known | added).items() if name not in remove}
+        if not 1 <= len(roster) <= MAX_SITES:
+            raise FedwardError(f"A study has 1 to {MAX_SITES} sites. Give the sites' request files.")
+        members = _with_roles(study, [request.member for request in roster.values()])
+        issued = {}
+        for name, request in roster.items():
+            if before and known.get(name) == request and name in before.certificates:
+                issued[name] = before.certificates[name]
+            elif name in added:
+                issued[name] = self._issue(request)
+        charter = Charter.of(study, members, self._fetch_assets(study))
+        enrolment = Enrolment(text=charter.text, requests=roster, certificates=issued)
+        self._save(enrolment, list(issued))
+        return enrolment
+
+    def renew(self, enrolment: Enrolment, site: str) -> None:
+        """A new certificate in a new kit. The old one stops working, and the fingerprint stays."""
+        issued = enrolment.certificates | {site: self._issue(_enrolled(enrolment, site))}
+        self._save(enrolment.model_copy(update={"certificates": issued}), [site])
+
+    def revoke(self, enrolment: Enrolment, site: str) -> None:
+        _enrolled(enrolment, site)
+        issued = {name: certificate for name, certificate in enrolment.certificates.items() if name != site}
+        self._save(enrolment.model_copy(update={"certificates": issued}), [])
+
+    def gatekeeper(self, study: str) -> Callable[[bytes], str | None]:
+        """The site that a certificate belongs to. It follows the folder, so a revocation reaches a running server."""
+
+        @lru_cache(maxsize=1)
+        def sites(_inode: int, _changed: int) -> dict[str, str]:
+            return {certificates.digest(pem): name for name, pem in self.enrolment(study).certificates.items()}
+
+        def identify(certificate: bytes) -> str | None:
+            file = self._file(study).stat()
+            return sites(file.st_ino, file.st_mtime_ns).get(certificates.digest(certificate))
+
+        return identify
+
+    def _file(self, study: str) -> Path:
+        return self.path / "studies" / study / "enrolment.json"
+
+    def _issue(self, request: SiteRequest) -> str:
+        try:
+            return certificates.site_certificate(self.keys.authority_key, request.tls_key, request.member.name)
+        except ValueError:
+            raise FedwardError(f"The request of {request.member.name} holds no usable TLS key.") from None
+
+    def _fetch_assets(self, study: Study) -> dict[str, str]:
+        if not isinstance(study, VerticalStudy):
+            return {}
+        from fedward.data.assets import fetch_assets
+
+        self.assets(study.name).mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=self.path) as scratch:
+            fetch_assets(study, Path(scratch))
+            # Moving gives each file a new inode, so the models that link to the old ones keep them.
+            return {
+                path.name: file_digest(path.replace(self.assets(study.name) / path.name))
+                for path in list(Path(scratch).iterdir())
+            }
+
+    def _save(self, enrolment: Enrolment, kits: Sequence[str]) -> None:
+        name = enrolment.charter.study.name
+        write_atomic(self._file(name), dump_record("enrolment", enrolment.model_dump(mode="json")))
+        for stale in self.kit(name, "").parent.glob("*.kit"):
+            if stale.stem not in enrolment.certificates:
+                stale.unlink()
+        for site in kits:
+            server = {"address": self.keys.address, "authority": self.keys.authority}
+            kit = Kit(site=site, certificate=enrolment.certificates[site], charter=enrolment.text, **server)
+            kit.write(self.kit(name, site), self.assets(name))
+
+
+def _enrolled(enrolment: Enrolment, site: str) -> SiteRequest:
+    if site not in enrolment.requests:
+        raise FedwardError(f"{site} is not enrolled. The sites are {', '.join(enrolment.requests)}.")
+    return enrolment.requests[site]
+
+
+def _with_roles(study: Study, members: Sequence[Member]) -> list[Member]:
+    """A role goes to the site that it names, or else to the next site in the order of enrolment."""
+    if not isinstance(study, VerticalStudy):
+        return [member.model_copy(update={"holds": ()}) for member in members]
+    if len(members) != len(study.sites):
+        raise FedwardError(f"The study lists {len(study.sites)} sites under `sites`, and {len(members)} are enrolling.")
+    by_name, named = {member.name: member for member in members}, {role.name for role in study.sites if role.name}
+    if missing := named - set(by_name):
+        raise FedwardError(f"The study gives a role to {min(missing)}, which is not enrolling.")
+    others = iter(name for name in by_name if name not in named)
+    return [by_name[role.name or next(others)].model_copy(update={"holds": role.holds}) for role in study.sites]

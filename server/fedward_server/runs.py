@@ -1,0 +1,162 @@
+"""Which run a command means, and the server around it."""
+
+import ipaddress
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+
+from fedward.errors import FedwardError
+from fedward.files import exclusive
+from fedward.models.build import build
+from fedward.privacy.plan import make_plan
+from fedward.study.charter import REHEARSAL, Charter, check_assets
+from fedward.study.kit import split_address
+from fedward.study.schema import VerticalStudy
+from fedward_proto import link
+from fedward_server import vertical
+from fedward_server.audit import AuditLog, publish_status
+from fedward_server.checkpoint import FILE, Checkpoint, new_id
+from fedward_server.federation import Federation, nodes
+from fedward_server.folder import ServerFolder
+from fedward_server.protocol import Coordinator
+
+_REHEARSAL_ROUNDS = 2
+# An encrypted value, with its share of the framing.
+_BYTES_A_VALUE = 17
+
+log = logging.getLogger("fedward")
+
+
+def run_study(
+    folder: ServerFolder,
+    charter: Charter,
+    *,
+    rounds: int | None = None,
+    new_run: bool = False,
+    start_from: str | None = None,
+    rehearse: bool = False,
+    listen: str | None = None,
+    synthetic: bool = False,
+) -> Path:
+    """Carry on with the study's latest run, or start one. Returns the folder of its results."""
+    name = charter.study.name
+    with exclusive(folder.path):
+        if rehearse:
+            rounds = rounds or min(_REHEARSAL_ROUNDS, charter.study.training.max_rounds)
+            state = Checkpoint(REHEARSAL + new_id(), charter.fingerprint, rounds, 0)
+        else:
+            state = choose_run(folder, charter, rounds=rounds, new_run=new_run, start_from=start_from)
+        results = folder.runs(name) / state.id
+        if "report" in state.steps_done and state.delivered == state.members:
+            log.info("Run %s is complete. --new-run starts another.", state.id)
+            return results
+        check_assets(folder.assets(name), charter.assets)
+        make_plan(charter.study, state.rounds)
+        with _serving(folder, charter, state, listen) as federation:
+            if (
+                max(build(charter.study, b).size() for b in charter.study.blocks()) * _BYTES_A_VALUE
+                > link.MAX_MESSAGE_BYTES
+            ):
+                raise FedwardError(f"The model is too large: a message holds {link.MAX_MESSAGE_BYTES >> 20} MB.")
+            log.info("%s run %s of %s.", "Resuming" if state.steps_done else "Starting", state.id, name)
+            Coordinator(federation, state, results, folder.assets(name)).conduct(synthetic=synthetic)
+        if missing := [site for site in state.members if site not in state.delivered]:
+            log.warning("%s did not confirm the model. The same command sends it again.", ", ".join(missing))
+        return results
+
+
+def choose_run(
+    folder: ServerFolder, charter: Charter, *, rounds: int | None, new_run: bool, start_from: str | None
+) -> Checkpoint:
+    study = charter.study
+    if start_from and not new_run:
+        raise FedwardError("--from starts a new run, so it needs --new-run.")
+    latest = _latest(folder, study.name)
+    if latest and not new_run:
+        if latest.fingerprint != charter.fingerprint:
+            raise FedwardError(f"The study or its roster has changed since run {latest.id}. Use --new-run.")
+        if rounds not in (None, latest.rounds):
+            raise FedwardError(
+                f"Run {latest.id} has a fixed budget of {latest.rounds} rounds. Use --new-run for another."
+            )
+        return latest
+    state = Checkpoint(
+        new_id(), charter.fingerprint, rounds or study.training.rounds, latest.number + 1 if latest else 1
+    )
+    if start_from:
+        source = _finished(folder, study.name, start_from)
+        for block in study.blocks():
+            if block not in source.arrays or len(source.arrays[block]) != build(study, block).size():
+                raise FedwardError(f"The model of run {source.id} does not have the shape of this study's.")
+            state.arrays[block] = source.arrays[block]
+        state.earlier = [*source.earlier, source.mechanisms]
+    state.mechanisms = [asdict(mechanism) for mechanism in make_plan(study, state.rounds).mechanisms]
+    return state
+
+
+def screen(folder: ServerFolder, charter: Charter, *, prevalence: float | None, listen: str | None) -> str:
+    """Score the label site's queue with the latest model. Returns where the risks are in that site's folder."""
+    if not isinstance(charter.study, VerticalStudy):
+        raise FedwardError("Only a vertical study screens. For this one, each site uses `fedward predict`.")
+    with exclusive(folder.path):
+        state, screening = _finished(folder, charter.study.name, "last"), new_id()
+        if state.fingerprint != charter.fingerprint:
+            raise FedwardError(f"The study or its roster has changed since run {state.id}. Train it again first.")
+        with _serving(folder, charter, state, listen) as federation:
+            vertical.screen(federation, state.sites, state.members, screening, prevalence)
+    return f"runs/{charter.study.name}/{state.id}/screenings/{screening}.csv"
+
+
+def _runs(folder: ServerFolder, study: str) -> Iterator[Checkpoint]:
+    for path in folder.runs(study).glob(f"*/{FILE}"):
+        if not path.parent.name.startswith(REHEARSAL):
+            yield Checkpoint.load(path.parent)
+
+
+def _latest(folder: ServerFolder, study: str) -> Checkpoint | None:
+    return max(_runs(folder, study), key=lambda state: state.number, default=None)
+
+
+def _finished(folder: ServerFolder, study: str, run: str) -> Checkpoint:
+    found = (state for state in _runs(folder, study) if "report" in state.steps_done and run in ("last", state.id))
+    if not (state := max(found, key=lambda state: state.number, default=None)):
+        raise FedwardError(
+            f"{study} has no finished run{'' if run == 'last' else f' named {run}'} in {folder.runs(study)}."
+        )
+    return state
+
+
+@contextmanager
+def _serving(folder: ServerFolder, charter: Charter, state: Checkpoint, listen: str | None) -> Iterator[Federation]:
+    study, keys, node_of = charter.study, folder.keys, nodes(charter)
+    if listen:
+        split_address(listen)
+    listen = listen or _default_listen(keys.address)
+    grid = link.Mailboxes(node_of.values(), patience=study.federation.patience)
+    federation, site_of = Federation(grid, charter, state.id, AuditLog(folder.path)), folder.gatekeeper(study.name)
+
+    def status() -> dict[str, object]:
+        connected, done = federation.connected(), next(iter(state.rounds_done.copy().values()), 0)
+        absent = [site for site in charter.roster if site not in connected]
+        progress = {"round": done, "rounds": state.rounds, "connected": connected, "absent": absent}
+        return {"study": study.name, "run": state.id} | progress
+
+    credentials = link.Credentials(keys.authority, keys.certificate, keys.key)
+    with (
+        link.serve(grid, listen, credentials, lambda pem: node_of.get(site_of(pem) or ""), sites=len(node_of)),
+        publish_status(folder.path, status),
+    ):
+        log.info("Listening on %s for %d site(s).", listen, len(node_of))
+        yield federation
+
+
+def _default_listen(address: str) -> str:
+    """A server for this machine alone listens only there. Any other may be behind a translated address."""
+    host, port = split_address(address)
+    try:
+        local = ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        local = host == "localhost"
+    return address if local else f"[::]:{port}"

@@ -1,0 +1,84 @@
+"""The server's part in alignment, evidence and screening. It passes on what it cannot read."""
+
+import logging
+from collections.abc import Mapping, Sequence
+
+from fedward.models.fusion import EVIDENCE
+from fedward.study.schema import VerticalStudy
+from fedward_proto.payloads_pb2 import Reply, Request, Sealed
+from fedward_server.federation import Federation
+
+Sites = Mapping[str, Sequence[str]]  # by block
+
+log = logging.getLogger("fedward")
+
+
+def match(federation: Federation, sites: Sites, screening: str = "") -> Sequence[Sealed]:
+    """Private set intersection between the label site and each other site. Returns their sealed assignments."""
+    log.info("Aligning patients.")
+    label_site = federation.charter.label_site.name
+    offers = federation.one(label_site, Request(task="offer", screening=screening)).sealed
+    answers = _relay(federation, "answer", [end for end in offers if end.site in sites.get(end.block, ())], screening)
+    sealed = [
+        Sealed(site=site, block=block, box=end.box)
+        for block, replies in answers.items()
+        for site, reply in replies.items()
+        for end in reply.sealed[:1]
+    ]
+    return federation.one(label_site, Request(task="assign", screening=screening, sealed=sealed)).sealed
+
+
+def hand_over(federation: Federation, assigned: Sequence[Sealed], screening: str = "") -> dict[str, list[str]]:
+    """Each site takes its assignment and computes its features. Returns the sites that did, by modality."""
+    log.info("The sites are computing features.")
+    return {block: list(replies) for block, replies in _relay(federation, "accept", assigned, screening).items()}
+
+
+def send_evidence(
+    federation: Federation,
+    sites: Sites,
+    weights: Mapping[str, bytes],
+    screening: str = "",
+    prevalence: float | None = None,
+) -> None:
+    """Add each modality's encrypted evidence, and give the sums to the label site."""
+    study, label_site = _study(federation), federation.charter.label_site.name
+    key = federation.one(label_site, Request(task="evidence_key", screening=screening)).key
+    asked = {
+        block: federation.ask(
+            sites[block],
+            Request(task="evidence", block=block, weights=weights.get(block), key=key, screening=screening),
+        )
+        for block in study.modalities
+    }
+    length = study.alignment.max_samples * EVIDENCE
+    totals = {block: federation.add(asked[block], length=length, need=len(sites[block]))[0] for block in asked}
+    federation.one(label_site, Request(task="fuse", sums=totals, screening=screening, prevalence=prevalence))
+
+
+def screen(
+    federation: Federation, sites: Sites, members: Sequence[str], screening: str, prevalence: float | None
+) -> None:
+    sites = hand_over(federation, match(federation, sites, screening), screening)
+    send_evidence(federation, sites, {}, screening, prevalence)
+    federation.replies(federation.ask(members, Request(task="finish", screening=screening)), need=0)
+
+
+def _relay(federation: Federation, task: str, sealed: Sequence[Sealed], screening: str) -> dict[str, dict[str, Reply]]:
+    """A site's patients are nowhere else, so these steps wait for every site."""
+    asked = {
+        block: federation.ask_each(
+            {
+                end.site: Request(task=task, block=block, screening=screening, sealed=[end])
+                for end in sealed
+                if end.block == block and end.site in federation.nodes
+            }
+        )
+        for block in _study(federation).modalities
+    }
+    return {block: federation.replies(each, need=max(len(each.sites), 1)) for block, each in asked.items()}
+
+
+def _study(federation: Federation) -> VerticalStudy:
+    assert isinstance(federation.charter.study, VerticalStudy)
+    return federation.charter.study
