@@ -51,7 +51,7 @@ def places(keys: pd.DataFrame, among: pd.DataFrame) -> np.ndarray:
 
 
 def with_evidence(wanted: pd.DataFrame, rows: np.ndarray, findings: dict[str, Findings]) -> Inputs:
-    scorable = rows[..., 0].any(axis=1)
+    scorable = rows[..., 0].sum(axis=1) > 0
     samples = Samples(wanted[KEYS], rows.astype(np.float32), wanted["label"].to_numpy(np.int8))
     return Inputs(samples.take(scorable), wanted.loc[~scorable, KEYS].assign(reason=NO_MODALITY), findings)
 

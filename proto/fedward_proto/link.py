@@ -220,7 +220,8 @@ def serve(
         ("grpc.server_handshake_timeout_ms", 20_000),
     ]
     server = grpc.server(ThreadPoolExecutor(calls), options=options, maximum_concurrent_rpcs=calls)
-    fleet_pb2_grpc.add_FleetServicer_to_server(_Fleet(mailboxes, identify), server)
+    fleet = _Fleet(mailboxes, identify)  # type: ignore[abstract]  # every other call answers UNIMPLEMENTED
+    fleet_pb2_grpc.add_FleetServicer_to_server(fleet, server)
     pair = credentials.key.encode(), credentials.certificate.encode()
     try:
         server.add_secure_port(listen, grpc.ssl_server_credentials([pair], credentials.authority.encode(), True))

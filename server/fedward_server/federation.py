@@ -94,8 +94,8 @@ class Federation:
             self.audit.write(self.run_id, events)
         if len(taken) < need or (refusals and admitting):
             raise Refused(f"The run cannot go on at its step '{asked.task}'.\n" + "\n".join(refusals))
-        for refusal in refusals:
-            log.warning("Going on without %s", refusal)
+        for line in refusals:
+            log.warning("Going on without %s", line)
         if waiting:
             log.warning("Going on without %s at the step '%s'.", ", ".join(waiting.values()), asked.task)
         return [site for site in asked.sites.values() if site in taken]

@@ -202,7 +202,7 @@ def _runs(db: sqlite3.Connection, where: str = "", *values: str) -> list[Run]:
     runs = []
     for row in db.execute(f"SELECT * FROM runs {where} ORDER BY rowid", values):
         mechanisms = Mechanism.load_all(json.loads(row["mechanisms"]))
-        runs.append(Run(**dict(row) | {"mechanisms": mechanisms, "prepaid": bool(row["prepaid"])}))
+        runs.append(replace(Run(**row), mechanisms=mechanisms, prepaid=bool(row["prepaid"])))
     return runs
 
 
