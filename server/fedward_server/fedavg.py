@@ -23,9 +23,11 @@ def apply(arrays: Arrays, block: str, update: np.ndarray, training: Training, *,
     arrays |= {block: mean if round_ == rounds else weights, f"{block}/velocity": velocity, f"{block}/mean": mean}
 
 
-def damping(noise: float, training: Training) -> float:
-    """The factor on the update, given the noise in the whole run's mean gradient, in clip bounds.
+def damping(noise: float, training: Training, rounds: int) -> float:
+    """The factor on every update, given the noise in the whole run's mean gradient, in clip bounds.
 
-    Where noise would drown the gradient, short steps keep the model near its start and away from a random walk.
+    Noise makes the weights a random walk. Steps are shortened so that it ends within `tolerated_noise` of where it
+    would have, so one learning rate serves a study of any size, epsilon and round budget.
     """
-    return 1 / (1 + (noise / training.tolerated_noise) ** 2)
+    travel = training.learning_rate * training.clip * training.local_steps * rounds / (1 - training.momentum)
+    return 1 / math.hypot(1, travel * noise / training.tolerated_noise)

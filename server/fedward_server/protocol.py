@@ -97,7 +97,7 @@ class Coordinator:
             means = self._means(requests, [len(state.arrays[block]) for block in blocks])
             for block, (update, factor, _) in zip(blocks, means, strict=True):
                 training = self.study.blocks()[block]
-                update = update * fedavg.damping(factor * self.plan.run_noise(block), training)
+                update = update * fedavg.damping(factor * self.plan.run_noise(block), training, rounds)
                 fedavg.apply(state.arrays, block, update, training, round_=round_, rounds=rounds)
                 state.rounds_done[block] = round_
             state.save(self.folder)

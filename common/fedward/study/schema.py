@@ -35,14 +35,14 @@ class Training(Settings):
     rounds: int = Field(30, ge=1)
     max_rounds: int = Field(100, ge=1, le=10_000)
     local_steps: int = Field(1, ge=1, le=10_000)
-    sample_rate: float = Field(1.0, ge=0.001, le=1)
-    clip: float = Field(1.0, gt=0)
-    learning_rate: float = Field(0.5, gt=0)
+    sample_rate: float = Field(0.5, ge=0.001, le=1)
+    clip: float = Field(2.0, gt=0)
+    learning_rate: float = Field(0.25, gt=0)
     momentum: float = Field(0.5, ge=0, lt=1)
     # The model is the mean of the checkpoints of this last part of the rounds.
-    averaging: float = Field(0.5, ge=0, le=1)
-    # Steps are halved when the noise in the run's mean gradient is this part of the clip bound.
-    tolerated_noise: float = Field(0.1, gt=0)
+    averaging: float = Field(0.25, ge=0, le=1)
+    # The most that noise may move each weight over the run, as a standard deviation. Steps are shortened to fit.
+    tolerated_noise: float = Field(0.15, gt=0)
     loss: Literal["cross_entropy", "focal"] = "cross_entropy"
     focal_alpha: float = Field(0.25, gt=0, lt=1)
     focal_gamma: float = Field(2.0, ge=0)
