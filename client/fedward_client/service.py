@@ -3,6 +3,8 @@
 import errno
 import logging
 import queue
+import random
+import shutil
 import sqlite3
 import threading
 import time
@@ -10,6 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from fedward.errors import FedwardError, Refusal
+from fedward.files import write_atomic
 from fedward.privacy.ledger import Ledger
 from fedward_client import answers, vertical
 from fedward_client.folder import SiteFolder
@@ -39,12 +42,17 @@ TASKS: dict[str, Callable[[SiteRun, Request], Reply]] = {
 # All that the server learns of any other error, whose own text may name a patient.
 PROBLEM = "The site met a problem. Its operator will find it in the site's log."
 _LONGEST_PAUSE = 5.0
+_TOO_LARGE = "The answer is larger than a message may be."
 
 log = logging.getLogger("fedward")
 
 
 class DiskTrouble(Exception):
-    """Nothing was sent. The server keeps the request until the site can answer it."""
+    """Nothing was sent. The server keeps the request until the site can answer it, which takes about `room` bytes."""
+
+    def __init__(self, error: Exception, room: int) -> None:
+        super().__init__(error)
+        self.room = room
 
 
 class Responder:
@@ -59,13 +67,23 @@ class Responder:
         request = Request()
         try:
             reply = self._answer(request, content)
+            if reply.ByteSize() > link.MAX_MESSAGE_BYTES:
+                reply = Reply(refusal=_TOO_LARGE)
             sent = reply.SerializeToString()
             self.folder.ledger.log(*self._entry(request, reply), len(sent))
         except (OSError, sqlite3.Error) as error:
             Ledger(self.folder.ledger.path)  # a damaged ledger stops the site
-            raise DiskTrouble(error) from None
+            raise DiskTrouble(error, 3 * len(content) + 2**18) from None
         self.finished = request.task == "finish" and not reply.refusal and not (self._run and self._run.rehearsal)
+        if self.finished and self._run and not self.folder.under_way(self.study):
+            self._run.clear()  # with what any broken-off screening left
         return sent
+
+    def tidy(self) -> None:
+        """Delete the per-patient files of a run that ended just as the process was killed."""
+        for run in self.folder.ledger.runs():
+            if run.study == self.study and run.state in ("finished", "closed"):
+                shutil.rmtree(self.folder.work(self.study) / run.id / "training", ignore_errors=True)
 
     def idle(self) -> bool:
         return self.folder.runs_left(self.folder.approval(self.study)) < 1 and not self.folder.under_way(self.study)
@@ -123,6 +141,7 @@ def serve(folder: SiteFolder, *, device: str, stay: bool) -> None:
     serving = 0
     for approval in folder.approvals():
         responder = Responder(folder, approval.charter.study.name, device)
+        responder.tidy()
         if responder.idle() and not stay and not approval.holds:
             log.info("%s: every approved run is done. `fedward-client join` approves another.", responder.study)
         else:
@@ -139,11 +158,12 @@ def serve(folder: SiteFolder, *, device: str, stay: bool) -> None:
 
 def _attend(responder: Responder, one_at_a_time: threading.Lock, *, stay: bool) -> None:
     folder, app = responder.folder, link.client_app(responder)
-    pause, trouble = 0.1, "not yet connected"
+    pause, trouble, room = 0.1, "not yet connected", 0
     while True:
         approval = folder.approval(responder.study)  # a renewed certificate is used from the next connection
         connection, closed = connect(folder, approval), threading.Event()
         try:
+            _check_room(folder, room)
             connection.heartbeat()
             if trouble:
                 log.info("%s: connected to %s.", responder.study, approval.kit.address)
@@ -153,9 +173,12 @@ def _attend(responder: Responder, one_at_a_time: threading.Lock, *, stay: bool) 
                     with one_at_a_time:
                         reply = app(message)
                     connection.push(reply)
-                pause, trouble = 0.1, ""
-        except (link.LinkDown, DiskTrouble) as error:
-            now = explain(error) if isinstance(error, link.LinkDown) else f"Cannot write to {folder.path}: {error}"
+                pause, trouble, room = 0.1, "", 0
+        except (link.LinkDown, Refusal, DiskTrouble) as error:
+            if isinstance(error, DiskTrouble):
+                now, room = f"Cannot write to {folder.path} ({error}), so nothing is sent.", error.room
+            else:
+                now = explain(error) if isinstance(error, link.LinkDown) else f"Refused the server's message: {error}"
             if now != trouble:
                 log.warning("%s: %s Trying again.", responder.study, now)
             trouble = now
@@ -165,12 +188,22 @@ def _attend(responder: Responder, one_at_a_time: threading.Lock, *, stay: bool) 
         if responder.finished and not stay and responder.idle():
             log.info("%s: done. Results are in %s.", responder.study, folder.results(responder.study, ""))
             return
-        time.sleep(pause)
+        time.sleep(pause * random.uniform(0.5, 1))  # sites that lost the server together do not return together
         pause = min(1.5 * pause, _LONGEST_PAUSE)
+
+
+def _check_room(folder: SiteFolder, room: int) -> None:
+    """A site that cannot write stays silent, so that the others do not wait for it until each round's deadline."""
+    if room:
+        try:
+            write_atomic(folder.path / "room", bytes(room))
+            (folder.path / "room").unlink()
+        except OSError as error:
+            raise DiskTrouble(error, room) from None
 
 
 def _beat(connection: link.Connection, closed: threading.Event) -> None:
     """A site that is busy training is not lost."""
     while not closed.wait(link.HEARTBEAT_SECONDS):
-        with suppress(link.LinkDown, ValueError):  # the latter: the channel closed meanwhile
+        with suppress(link.LinkDown, Refusal, ValueError):  # the last: the channel closed meanwhile
             connection.heartbeat()

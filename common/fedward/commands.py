@@ -43,7 +43,7 @@ def run_app(app: typer.Typer) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     try:
         app()
-    except (FedwardError, sqlite3.OperationalError) as error:
+    except (FedwardError, sqlite3.Error) as error:
         sys.exit(f"Error: {error}")
     except OSError as error:
         sys.exit(f"Error: {error.filename}: {error.strerror}." if error.filename else f"Error: {error}")

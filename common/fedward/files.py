@@ -11,24 +11,40 @@ from filelock import FileLock, Timeout
 
 from fedward.errors import FedwardError
 
+# A process that has just been stopped may hold its folder for a moment more.
+_LOCK_SECONDS = 3
+
 
 def write_atomic(path: Path, content: bytes | str, *, secret: bool = False) -> None:
     """Replace `path` whole or not at all, and return once it is on the disk."""
+    changed = [path.parent, *(folder.parent for folder in path.parents if not folder.exists())]
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.part")
     try:
-        with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600 if secret else 0o666), "wb") as file:
+        flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+        with naming(path), os.fdopen(os.open(draft, flags, 0o600 if secret else 0o666), "wb") as file:
             file.write(content.encode() if isinstance(content, str) else content)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
-    folder = os.open(path.parent, os.O_RDONLY)
+    for folder in changed:
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """An error in writing, such as a full disk, does not say which file it is about."""
     try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
+        yield
+    except OSError as error:
+        error.filename = str(path)
+        raise
 
 
 def dump_record(kind: str, fields: Mapping[str, Any], *, version: int = 1) -> bytes:
@@ -56,7 +72,7 @@ def read_record(kind: str, path: Path, *, version: int = 1) -> dict[str, Any]:
 @contextmanager
 def exclusive(folder: Path) -> Iterator[None]:
     """Hold a folder for this process. The operating system lets go if the process dies."""
-    lock = FileLock(folder / ".lock", blocking=False)
+    lock = FileLock(folder / ".lock", timeout=_LOCK_SECONDS)
     try:
         lock.acquire()
     except Timeout:

@@ -60,9 +60,9 @@ def simulate(
             arguments = ["run", study.name, *["--synthetic"] * synthetic]
             run_network(out / "server", arguments, sorted((out / "sites").iterdir()))
             (results,) = (path.parent for path in (out / "server" / "runs").glob("*/*/report.html"))
-            shutil.copytree(results / "model", out / "model", dirs_exist_ok=True)
-            for name in _OUTPUTS[1:]:
-                write_atomic(out / name, (results / name).read_bytes())
+            model = [path for path in (results / "model").rglob("*") if path.is_file()]
+            for path in (*model, *(results / name for name in _OUTPUTS[1:])):  # the summary last: it marks the end
+                write_atomic(out / path.relative_to(results), path.read_bytes())
         else:
             log.info("This simulation is already complete. Another --out starts a new one.")
     return json.loads((out / "summary.json").read_bytes())

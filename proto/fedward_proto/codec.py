@@ -18,6 +18,13 @@ def parse(payload: pb.Request | pb.Reply, content: bytes) -> None:
         raise Refusal("A message is malformed.") from None
 
 
+def read_reply(content: bytes) -> pb.Reply:
+    """A refusal is cut down to what is safe to print."""
+    parse(reply := pb.Reply(), content)
+    reply.refusal = "".join(character if character.isprintable() else " " for character in reply.refusal[:500])
+    return reply
+
+
 def pack(values: np.ndarray, dtype: str) -> bytes:
     return values.astype(dtype).tobytes()
 

@@ -4,15 +4,16 @@ This is the only module that imports Flower's internals. tests/test_link.py hold
 """
 
 import logging
+import math
 import secrets
 import threading
 import time
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import grpc
 from flwr.app import ConfigRecord, Context, Message, RecordDict
@@ -21,24 +22,22 @@ from flwr.common.serde import message_from_proto, message_to_proto
 from flwr.proto import fleet_pb2, fleet_pb2_grpc, heartbeat_pb2
 from flwr.serverapp import Grid
 from flwr.supercore.task_identity import TaskIdentity
+from google.protobuf.message import DecodeError
 
-from fedward.errors import FedwardError
+from fedward.errors import FedwardError, Refusal
 
 PROTOCOL = "1"
 MAX_MESSAGE_BYTES = 256 * 2**20
 MAX_CALLS_A_SECOND = 500  # from one site
 MAX_OPEN_CALLS = 8  # from one site
+SPARE_CONNECTIONS = 64  # beside MAX_OPEN_CALLS for each site
 POLL_SECONDS = 20  # well below the 4 minutes after which some firewalls cut an idle connection
 HEARTBEAT_SECONDS = 2
 
-_OPTIONS = [
-    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
-    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-    ("grpc.keepalive_time_ms", 20_000),
-    ("grpc.keepalive_timeout_ms", 20_000),
-    ("grpc.http2.ping_timeout_ms", 60_000),
-    ("grpc.http2.max_pings_without_data", 0),
-]
+_SERVICE = fleet_pb2.DESCRIPTOR.services_by_name["Fleet"].full_name
+_FRAMING_BYTES = 4096  # Flower's metadata around a payload
+_QUIET_SECONDS = 10  # a site's complaint is logged at most this often
+_UNDECODABLE = b"\xff"
 
 log = logging.getLogger("fedward")
 TaskIdentity.run_id = TaskIdentity.task_id = TaskIdentity.node_id = 0
@@ -52,7 +51,15 @@ def unwrap(message: Message) -> bytes:
     """The payload, or bytes that no decoder accepts."""
     record = message.content.config_records.get("fedward") if message.has_content() else None
     payload = record.get("payload") if record else None
-    return payload if isinstance(payload, bytes) else b"\xff"
+    return payload if isinstance(payload, bytes) else _UNDECODABLE
+
+
+def decode(envelope: Any, content: bytes) -> list[Message]:
+    """The messages in the bytes of one of Flower's envelopes."""
+    try:
+        return [message_from_proto(message) for message in envelope.FromString(content).messages_list]
+    except Exception:  # Flower's decoder documents no error types
+        raise Refusal("A message is malformed.") from None
 
 
 def request_message(payload: bytes, node: int) -> Message:
@@ -62,7 +69,13 @@ def request_message(payload: bytes, node: int) -> Message:
 def client_app(answer: Callable[[bytes], bytes]) -> Callable[[Message], Message]:
     app = ClientApp()
     app.query()(lambda message, _: Message(wrap(answer(unwrap(message))), reply_to=message))
-    return lambda message: app(message, Context(0, 0, {}, RecordDict(), {}))
+
+    def call(message: Message) -> Message:
+        if message.metadata.message_type != "query":
+            raise Refusal("A message is of a type that fedward does not use.")
+        return app(message, Context(0, 0, {}, RecordDict(), {}))
+
+    return call
 
 
 class Mailboxes(Grid):
@@ -76,6 +89,7 @@ class Mailboxes(Grid):
         self._patience = patience
         self._opened = time.monotonic()
         self._closed = False
+        self.names: dict[int, str] = {}  # for the log
 
     def get_node_ids(self) -> list[int]:
         """The sites that were heard from lately."""
@@ -111,10 +125,14 @@ class Mailboxes(Grid):
     def hear(self, node: int) -> None:
         self._heard[node] = time.monotonic()
 
-    def next_for(self, node: int, timeout: float) -> Message | None:
+    def next_for(self, node: int, timeout: float, listening: Callable[[], bool] = lambda: True) -> Message | None:
         with self._changed:
-            self._changed.wait_for(lambda: self._waiting[node] or self._closed, timeout)
+            self._changed.wait_for(lambda: self._waiting[node] or self._closed or not listening(), timeout)
             return next(iter(self._waiting[node].values()), None)
+
+    def wake(self) -> None:
+        with self._changed:
+            self._changed.notify_all()
 
     def deliver(self, node: int, reply: Message) -> bool:
         """Accept a reply only from the site that was asked, once, and while it is awaited."""
@@ -126,9 +144,8 @@ class Mailboxes(Grid):
             return awaited
 
     def close(self) -> None:
-        with self._changed:
-            self._closed = True
-            self._changed.notify_all()
+        self._closed = True
+        self.wake()
 
     def _unused(self, *_: Any, **__: Any) -> Any:
         raise NotImplementedError("fedward keeps its own runs, and waits with a quorum.")
@@ -137,31 +154,52 @@ class Mailboxes(Grid):
     run = property(_unused)
 
 
-class _Fleet(fleet_pb2_grpc.FleetServicer):
+class _Fleet:
+    """The three calls of the Fleet service that a site needs. Every other answers UNIMPLEMENTED."""
+
     def __init__(self, mailboxes: Mailboxes, identify: Callable[[bytes], int | None]) -> None:
         self._mailboxes, self._identify = mailboxes, identify
         self._lock = threading.Lock()
-        self._open: dict[int, int] = defaultdict(int)
-        self._recent: dict[int, tuple[int, int]] = {}
+        self._open: Counter[int] = Counter()
+        self._second, self._calls = 0, Counter[int]()
+        self._complained: dict[tuple[int | None, str], float] = {}
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        # On the wire a call is a stream of one message. Taken as a stream, it is read only once its caller is let in.
+        calls = {"SendNodeHeartbeat": self._heartbeat, "PullMessages": self._pull, "PushMessages": self._push}
+        return grpc.method_handlers_generic_handler(
+            _SERVICE, {name: grpc.stream_unary_rpc_method_handler(self._guarded(call)) for name, call in calls.items()}
+        )
+
+    def _guarded(self, call: Callable[[int, bytes, grpc.ServicerContext], Any]) -> Callable[..., bytes]:
+        def guarded(stream: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
+            with self._caller(context) as node:
+                try:
+                    content = next(stream)
+                except (StopIteration, grpc.RpcError):  # gRPC does not say which
+                    reason = f"A message was cut off, or is over the limit of {MAX_MESSAGE_BYTES >> 20} MB."
+                    self._refuse(node, context, grpc.StatusCode.RESOURCE_EXHAUSTED, reason)
+                try:
+                    return bytes(call(node, content, context).SerializeToString())
+                except (Refusal, DecodeError):
+                    self._refuse(node, context, grpc.StatusCode.INVALID_ARGUMENT, "A message is malformed.")
+
+        return guarded
 
     @contextmanager
     def _caller(self, context: grpc.ServicerContext) -> Iterator[int]:
-        """A site is who its certificate says, whatever its message says."""
-        node = self._identify(context.auth_context()["x509_pem_cert"][0])
-        if node is None:
-            context.abort(grpc.StatusCode.PERMISSION_DENIED, "This certificate is not enrolled in the running study.")
-        assert node is not None
+        if (node := self._node(context)) is None:
+            reason = "This certificate is not enrolled in the running study."
+            self._refuse(node, context, grpc.StatusCode.PERMISSION_DENIED, reason)
         if dict(context.invocation_metadata()).get("fedward-protocol") != PROTOCOL:
-            context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"The server speaks fedward protocol {PROTOCOL}.")
+            reason = f"The server speaks fedward protocol {PROTOCOL}."
+            self._refuse(node, context, grpc.StatusCode.FAILED_PRECONDITION, reason)
         with self._lock:
-            now = int(time.monotonic())
-            second, calls = self._recent.get(node, (now, 0))
-            calls = calls + 1 if second == now else 1
-            self._recent[node] = now, calls
-            if calls > MAX_CALLS_A_SECOND or self._open[node] >= MAX_OPEN_CALLS:
-                if calls in (1, MAX_CALLS_A_SECOND + 1):
-                    log.warning("Refused calls from site %d of the roster: too many.", node)
-                context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "Too many calls.")
+            if self._second != (now := int(time.monotonic())):
+                self._second, self._calls = now, Counter()
+            self._calls[node] += 1
+            if self._calls[node] > MAX_CALLS_A_SECOND or self._open[node] >= MAX_OPEN_CALLS:
+                self._refuse(node, context, grpc.StatusCode.RESOURCE_EXHAUSTED, "Too many calls.")
             self._open[node] += 1
         try:
             yield node
@@ -169,31 +207,55 @@ class _Fleet(fleet_pb2_grpc.FleetServicer):
             with self._lock:
                 self._open[node] -= 1
 
-    def SendNodeHeartbeat(self, request: Any, context: grpc.ServicerContext) -> Any:
-        with self._caller(context) as node:
-            if request.heartbeat_interval:  # a preflight gives none, and does not count as being connected
-                self._mailboxes.hear(node)
-            context.set_trailing_metadata([("fedward-time", str(time.time()))])
-            return heartbeat_pb2.SendNodeHeartbeatResponse(success=True)
+    def _node(self, context: grpc.ServicerContext) -> int | None:
+        """A site is who its certificate says, whatever its message says."""
+        return self._identify(context.auth_context()["x509_pem_cert"][0])
 
-    def PullMessages(self, request: Any, context: grpc.ServicerContext) -> Any:
-        with self._caller(context) as node:
+    def _heartbeat(self, node: int, content: bytes, context: grpc.ServicerContext) -> Any:
+        # A preflight gives no interval, and does not count as being connected.
+        if heartbeat_pb2.SendNodeHeartbeatRequest.FromString(content).heartbeat_interval:
             self._mailboxes.hear(node)
-            message = self._mailboxes.next_for(node, POLL_SECONDS)
-            still_enrolled = self._identify(context.auth_context()["x509_pem_cert"][0]) == node
-            messages = [message_to_proto(message)] if message and still_enrolled else []
-            return fleet_pb2.PullMessagesResponse(messages_list=messages)
+        context.set_trailing_metadata([("fedward-time", str(time.time()))])
+        return heartbeat_pb2.SendNodeHeartbeatResponse(success=True)
 
-    def PushMessages(self, request: Any, context: grpc.ServicerContext) -> Any:
-        with self._caller(context) as node:
-            try:
-                (reply,) = map(message_from_proto, request.messages_list)
-            except Exception:  # Flower's decoder documents no error types
-                log.warning("Refused a malformed message from site %d of the roster.", node)
-                context.abort(grpc.StatusCode.INVALID_ARGUMENT, "Malformed message.")
-            if not self._mailboxes.deliver(node, reply):
-                log.warning("Dropped a late or repeated reply from site %d of the roster.", node)
-            return fleet_pb2.PushMessagesResponse()
+    def _pull(self, node: int, _: bytes, context: grpc.ServicerContext) -> Any:
+        self._mailboxes.hear(node)
+        polling = True
+        context.add_callback(lambda: self._mailboxes.wake() if polling else None)  # a site that hangs up frees its call
+        message = self._mailboxes.next_for(node, POLL_SECONDS, context.is_active)
+        polling = False
+        messages = [message_to_proto(message)] if message and self._node(context) == node else []  # or revoked since
+        return fleet_pb2.PullMessagesResponse(messages_list=messages)
+
+    def _push(self, node: int, content: bytes, _: grpc.ServicerContext) -> Any:
+        if len(replies := decode(fleet_pb2.PushMessagesRequest, content)) != 1:
+            raise Refusal("A call holds one reply.")
+        if not self._mailboxes.deliver(node, replies[0]):
+            self._complain(node, "The reply is late, repeated or not asked for.")
+        return fleet_pb2.PushMessagesResponse()
+
+    def _refuse(self, node: int | None, context: grpc.ServicerContext, code: grpc.StatusCode, reason: str) -> NoReturn:
+        self._complain(node, reason)
+        context.abort(code, reason)
+        raise AssertionError("abort raises")
+
+    def _complain(self, node: int | None, reason: str) -> None:
+        if time.monotonic() - self._complained.get((node, reason), -math.inf) > _QUIET_SECONDS:
+            self._complained[node, reason] = time.monotonic()
+            caller = "a stranger" if node is None else self._mailboxes.names.get(node, f"site {node}")
+            log.warning("Refused a call from %s: %s", caller, reason)
+
+
+def _options() -> list[tuple[str, int]]:
+    """For both ends. A connection that has gone silent is dropped within a minute."""
+    return [
+        ("grpc.max_send_message_length", MAX_MESSAGE_BYTES + _FRAMING_BYTES),
+        ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES + _FRAMING_BYTES),
+        ("grpc.keepalive_time_ms", 20_000),
+        ("grpc.keepalive_timeout_ms", 40_000),
+        ("grpc.http2.ping_timeout_ms", 40_000),
+        ("grpc.http2.max_pings_without_data", 0),
+    ]
 
 
 @dataclass(frozen=True, repr=False)
@@ -212,16 +274,16 @@ def serve(
     """Answer sites on `listen`. `identify` gives the node of a certificate, or None to turn it away."""
     calls = MAX_OPEN_CALLS * sites + 8
     options = [
-        *_OPTIONS,
+        *_options(),
         ("grpc.so_reuseport", 0),  # or a second server would silently share the port
         ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
         ("grpc.max_concurrent_streams", MAX_OPEN_CALLS),
-        ("grpc.max_allowed_incoming_connections", 64 + 8 * sites),
+        ("grpc.max_allowed_incoming_connections", SPARE_CONNECTIONS + MAX_OPEN_CALLS * sites),
+        ("grpc.max_connection_idle_ms", 60_000),
         ("grpc.server_handshake_timeout_ms", 20_000),
     ]
-    server = grpc.server(ThreadPoolExecutor(calls), options=options, maximum_concurrent_rpcs=calls)
-    fleet = _Fleet(mailboxes, identify)  # type: ignore[abstract]  # every other call answers UNIMPLEMENTED
-    fleet_pb2_grpc.add_FleetServicer_to_server(fleet, server)
+    handlers = [_Fleet(mailboxes, identify).handler()]
+    server = grpc.server(ThreadPoolExecutor(calls), handlers, options=options, maximum_concurrent_rpcs=calls)
     pair = credentials.key.encode(), credentials.certificate.encode()
     try:
         server.add_secure_port(listen, grpc.ssl_server_credentials([pair], credentials.authority.encode(), True))
@@ -251,13 +313,14 @@ class Connection:
 
     def __init__(self, address: str, credentials: Credentials) -> None:
         pems = (text.encode() for text in (credentials.authority, credentials.key, credentials.certificate))
-        options = [*_OPTIONS, ("grpc.initial_reconnect_backoff_ms", 200), ("grpc.max_reconnect_backoff_ms", 5000)]
+        options = [*_options(), ("grpc.initial_reconnect_backoff_ms", 200), ("grpc.max_reconnect_backoff_ms", 5000)]
         self._channel = grpc.secure_channel(address, grpc.ssl_channel_credentials(*pems), options)
         self._stub = fleet_pb2_grpc.FleetStub(self._channel)
 
     def pull(self) -> Message | None:
-        response, _ = self._call(self._stub.PullMessages, fleet_pb2.PullMessagesRequest(), None)
-        return next(map(message_from_proto, response.messages_list), None)
+        """Waits up to POLL_SECONDS for a message. One that is malformed is refused."""
+        content, _ = self._call(self._channel.unary_unary(f"/{_SERVICE}/PullMessages"), b"", None)
+        return next(iter(decode(fleet_pb2.PullMessagesResponse, content)), None)
 
     def push(self, reply: Message) -> None:
         self._call(
@@ -268,7 +331,10 @@ class Connection:
         """Tell the server that this site is alive, and return the server's clock."""
         request = heartbeat_pb2.SendNodeHeartbeatRequest(heartbeat_interval=interval)
         _, call = self._call(self._stub.SendNodeHeartbeat, request, 15)
-        return float(dict(call.trailing_metadata())["fedward-time"])
+        try:
+            return float(dict(call.trailing_metadata())["fedward-time"])
+        except (KeyError, ValueError):
+            raise Refusal("The server's answer to a heartbeat is malformed.") from None
 
     def close(self) -> None:
         self._channel.close()

@@ -34,10 +34,12 @@ class Checkpoint:
     earlier: list[list[dict[str, Any]]] = field(default_factory=list)
     steps_done: list[str] = field(default_factory=list)
     rounds_done: dict[str, int] = field(default_factory=dict)
+    last_round: dict[str, Any] = field(default_factory=dict)  # its line in the audit log
     members: list[str] = field(default_factory=list)
     allow_exact: list[str] = field(default_factory=list)
     sites: dict[str, list[str]] = field(default_factory=dict)
     sizes: dict[str, dict[str, float]] = field(default_factory=dict)
+    exact_sites: list[str] = field(default_factory=list)  # in the one exact sum that may be opened
     intercept: float = 0.0
     summary: dict[str, Any] = field(default_factory=dict)
     delivered: list[str] = field(default_factory=list)
@@ -52,5 +54,5 @@ class Checkpoint:
             with safe_open(folder / FILE, "numpy") as file:
                 fields = parse_record("checkpoint", (file.metadata() or {}).get("state", ""), folder / FILE)
                 return cls(arrays={name: file.get_tensor(name) for name in file.keys()}, **fields)  # noqa: SIM118
-        except SafetensorError:
+        except (SafetensorError, TypeError):
             raise FedwardError(f"{folder / FILE} is damaged. Restore it, or start again with --new-run.") from None

@@ -3,8 +3,10 @@
 import logging
 import math
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -15,7 +17,13 @@ from fedward_proto import codec, link
 from fedward_proto.payloads_pb2 import Encrypted, Key, Reply, Request
 from fedward_server.audit import AuditLog
 
-_REMINDER_SECONDS = 15
+# A site whose reply is malformed is asked this many times in all.
+_ATTEMPTS = 3
+_ADMISSION_NOTICE_SECONDS = 15
+_REMINDER_SECONDS = 300
+
+Take = Callable[[str, Reply], object]
+Job = tuple[Sequence[str], Request, int]  # sites, what they are asked, and the length of their vectors
 
 log = logging.getLogger("fedward")
 
@@ -27,7 +35,9 @@ class Refused(FedwardError):
 @dataclass(frozen=True)
 class Asked:
     task: str
-    sites: dict[str, str]  # by message id
+    about: dict[str, object]  # for the audit log
+    payloads: dict[str, bytes]  # by site
+    waiting: dict[str, str]  # the sites that are yet to answer, by message id
     at: float
 
 
@@ -37,6 +47,7 @@ class Federation:
         self.nodes = nodes(charter)
         self.settings = charter.study.federation
         self.key: Key | None = None
+        grid.names = {node: site for site, node in self.nodes.items()}
 
     def quorum(self, block: str) -> int:
         return math.ceil(self.settings.quorum * len(self.charter.sites_of(block)) - 1e-9)
@@ -45,67 +56,83 @@ class Federation:
         heard = set(self.grid.get_node_ids())
         return [site for site, node in self.nodes.items() if node in heard]
 
+    def lost(self, site: str) -> bool:
+        return self.grid.lost(self.nodes[site])
+
     def ask(self, sites: Sequence[str], request: Request) -> Asked:
-        return self.ask_each(dict.fromkeys(sites, request))
+        return self._ask(request, dict.fromkeys(sites, self._payload(request)))
 
     def ask_each(self, requests: Mapping[str, Request]) -> Asked:
-        payloads = {}
-        for request in requests.values():
-            if id(request) not in payloads:
-                request.study, request.run = self.charter.fingerprint, self.run_id
-                payloads[id(request)] = request.SerializeToString()
-        messages = [link.request_message(payloads[id(request)], self.nodes[site]) for site, request in requests.items()]
-        task = next((request.task for request in requests.values()), "")
-        return Asked(task, dict(zip(self.grid.push_messages(messages), requests, strict=True)), time.monotonic())
+        """For requests of one step that differ from site to site."""
+        payloads = {site: self._payload(request) for site, request in requests.items()}
+        return self._ask(next(iter(requests.values()), Request()), payloads)
 
     def collect(
-        self, asked: Asked, take: Callable[[str, Reply], None], *, need: int, admitting: bool = False
+        self, asked: Asked, take: Take, *, need: int, patient: bool = False, unanimous: bool = False
     ) -> list[str]:
         """Hand each reply to `take`, which may refuse it, and return the sites whose replies were taken.
 
-        Below `need` this waits as long as it takes. From there on it waits for a site until that site is lost or the
-        deadline has passed. When `admitting` sites to a run, it waits for absent ones too, and any refusal stops it.
+        Below `need` this waits as long as it takes. From there on it waits for a site until the deadline has passed
+        or, unless `patient`, the site is lost. If `unanimous`, one site's refusal stops the run.
         """
-        waiting, taken, refusals = dict(asked.sites), [], []
-        reminded, events = time.monotonic(), []
+        waiting, attempts, notice = asked.waiting, Counter[str](), _Notice(asked.task)
+        taken: dict[str, int] = {}
+        refusals: dict[str, str] = {}
         try:
             while waiting:
                 for message in self.grid.pull_messages(waiting):
                     site, content = waiting.pop(message.metadata.reply_to_message_id), link.unwrap(message)
-                    events.append({"site": site, "task": asked.task, "bytes": len(content)})
+                    attempts[site] += 1
                     try:
-                        take(site, _read(content))
-                        taken.append(site)
-                    except Refusal as refusal:
-                        events[-1]["refused"] = str(refusal)
-                        refusals.append(f"{site}: {refusal}")
-                now = time.monotonic()
-                late = now - asked.at > self.settings.deadline
-                lost = [site for site in waiting.values() if self.grid.lost(self.nodes[site])]
-                if refusals and (admitting or len(taken) + len(waiting) < need):
+                        if (reply := codec.read_reply(content)).refusal:
+                            refusals[site] = reply.refusal
+                        else:
+                            take(site, reply)
+                            taken[site] = len(content)
+                    except Refusal as problem:
+                        log.warning("Refused the reply of %s at the step '%s': %s", site, asked.task, problem)
+                        self.audit.write(self.run_id, {"rejected": asked.task, "site": site, "why": str(problem)})
+                        if attempts[site] < _ATTEMPTS:
+                            waiting |= self._send({site: asked.payloads[site]})
+                        else:
+                            refusals[site] = str(problem)
+                waited, lost = time.monotonic() - asked.at, list(filter(self.lost, waiting.values()))
+                late = waited > self.settings.deadline
+                if refusals and (unanimous or len(taken) + len(waiting) < need):
                     break
-                if len(taken) >= need and (late or (len(lost) == len(waiting) and not admitting)):
+                if len(taken) >= need and (late or (len(lost) == len(waiting) and not patient)):
                     break
-                if (lost or late or admitting) and waiting and now - reminded > _REMINDER_SECONDS:
-                    log.info("Waiting for %s.", ", ".join(lost or waiting.values()))
-                    reminded = now
+                if late or (unanimous and waited > _ADMISSION_NOTICE_SECONDS):
+                    notice.give(list(waiting.values()), need)
+                elif patient or len(taken) + len(waiting) - len(lost) < need:
+                    notice.give(lost, need)
         finally:
-            self.grid.withdraw(asked.sites)
-            self.audit.write(self.run_id, events)
-        if len(taken) < need or (refusals and admitting):
-            raise Refused(f"The run cannot go on at its step '{asked.task}'.\n" + "\n".join(refusals))
-        for line in refusals:
+            self.grid.withdraw(waiting)
+        if asked.payloads:
+            outcome = {"bytes": taken, "refused": refusals, "missing": list(waiting.values())}
+            self.audit.write(self.run_id, {"received": asked.task} | asked.about | _given(outcome))
+        reasons = [f"{site}: {reason}" for site, reason in refusals.items()]
+        if len(taken) < need or (refusals and unanimous):
+            raise Refused("\n".join([f"The run cannot go on at its step '{asked.task}'.", *reasons]))
+        for line in reasons:
             log.warning("Going on without %s", line)
         if waiting:
             log.warning("Going on without %s at the step '%s'.", ", ".join(waiting.values()), asked.task)
-        return [site for site in asked.sites.values() if site in taken]
+        return [site for site in asked.payloads if site in taken]
 
-    def replies(self, asked: Asked, *, need: int, admitting: bool = False) -> dict[str, Reply]:
+    def replies(self, asked: Asked, *, need: int, check: Take | None = None, **manner: bool) -> dict[str, Reply]:
+        """`collect`, keeping the replies that `check` does not refuse."""
         found: dict[str, Reply] = {}
-        return {site: found[site] for site in self.collect(asked, found.__setitem__, need=need, admitting=admitting)}
 
-    def one(self, site: str, request: Request) -> Reply:
-        return self.replies(self.ask([site], request), need=1)[site]
+        def take(site: str, reply: Reply) -> None:
+            if check:
+                check(site, reply)
+            found[site] = reply
+
+        return {site: found[site] for site in self.collect(asked, take, need=need, **manner)}
+
+    def one(self, site: str, request: Request, check: Take | None = None) -> Reply:
+        return self.replies(self.ask([site], request), need=1, check=check)[site]
 
     def add(self, asked: Asked, *, length: int, need: int) -> tuple[Encrypted, list[str]]:
         """Add the sites' encrypted vectors as they come."""
@@ -120,14 +147,14 @@ class Federation:
         return codec.to_wire(running.total()), sites
 
     def secure_sums(
-        self, jobs: Mapping[str, tuple[Sequence[str], Request, int]], holders: Sequence[str]
+        self, jobs: Mapping[str, Job], holders: Sequence[str], before_opening: Callable[[list[str]], None] | None = None
     ) -> dict[str, tuple[np.ndarray, list[str]]]:
         """For each block, the sum of its sites' answers to a request, and the sites that are in it.
 
         If the key holder is lost, another of `holders` makes a key, and the sites encrypt their stored answers again.
+        `before_opening` is told the sites of each sum before the key holder gets it.
         """
         found: dict[str, tuple[np.ndarray, list[str]]] = {}
-        failures = 0
         while todo := {block: job for block, job in jobs.items() if block not in found}:
             key = self._key(holders)
             for _, request, _ in todo.values():
@@ -135,33 +162,75 @@ class Federation:
             asked = {block: self.ask(sites, request) for block, (sites, request, _) in todo.items()}
             totals = {block: self.add(asked[block], length=todo[block][2], need=self.quorum(block)) for block in todo}
             for block, (total, sites) in totals.items():
+                if before_opening:
+                    before_opening(sites)
                 opening = self.ask([key.holder], Request(task="decrypt", sums={"": total}))
-                if not (reply := self.replies(opening, need=int(failures + 1 >= len(holders))).get(key.holder)):
-                    self.key, failures = None, failures + 1
-                    holders = [*(site for site in holders if site != key.holder), key.holder]
-                    break
-                found[block] = codec.unpack(reply.sum, codec.SUM, total.length), sites
+                read = partial(_sum, total.length)
+                if replies := self.replies(opening, need=int(len(holders) == 1), check=read):
+                    found[block] = read(key.holder, replies[key.holder]), sites
+                    continue
+                # One that refused or was too slow is not asked again. One that is lost may return, and is asked last.
+                holders = [site for site in holders if site != key.holder] + [key.holder] * self.lost(key.holder)
+                self.key = None
+                break
         return found
+
+    def check_key(self, site: str, reply: Reply, use: str = "sums", screening: str = "") -> None:
+        """Every site would refuse a key that its holder has not signed, so it goes no further."""
+        purpose = self.charter.fingerprint, self.run_id, "key", use, screening
+        self.charter.roster[site].verify(reply.key.key, reply.key.signature, purpose)
+        reply.key.holder = site
 
     def _key(self, holders: Sequence[str]) -> Key:
         """The key in use, unless its holder is lost and can be replaced."""
-        if self.key is None or (len(holders) > 1 and self.grid.lost(self.nodes[self.key.holder])):
-            present = [site for site in holders if not self.grid.lost(self.nodes[site])]
-            replies = self.replies(self.ask(present[:1], Request(task="key")), need=0) if len(holders) > 1 else {}
-            replies = replies or self.replies(self.ask(holders, Request(task="key")), need=1)
+        if self.key is None or (len(holders) > 1 and self.lost(self.key.holder)):
+            first = [site for site in holders if not self.lost(site)][:1] if len(holders) > 1 else []
+            replies = self.replies(self.ask(first, Request(task="key")), need=0, check=self.check_key)
+            replies = replies or self.replies(self.ask(holders, Request(task="key")), need=1, check=self.check_key)
             self.key = next(iter(replies.values())).key
-            self.key.holder = next(iter(replies))
             log.info("The key holder is %s.", self.key.holder)
         return self.key
+
+    def _payload(self, request: Request) -> bytes:
+        request.study, request.run = self.charter.fingerprint, self.run_id
+        if len(payload := request.SerializeToString()) > link.MAX_MESSAGE_BYTES:
+            raise FedwardError(
+                f"The step '{request.task}' needs a message of {len(payload) >> 20} MB, and the limit is "
+                f"{link.MAX_MESSAGE_BYTES >> 20} MB. Use a smaller model or alignment.max_samples."
+            )
+        return payload
+
+    def _ask(self, request: Request, payloads: dict[str, bytes]) -> Asked:
+        """A request is in the audit log before it leaves."""
+        about = _given({"block": request.block, "round": request.round, "screening": request.screening})
+        if sizes := {site: len(payload) for site, payload in payloads.items()}:
+            self.audit.write(self.run_id, {"sent": request.task, **about, "bytes": sizes})
+        return Asked(request.task, about, payloads, self._send(payloads), time.monotonic())
+
+    def _send(self, payloads: Mapping[str, bytes]) -> dict[str, str]:
+        messages = [link.request_message(payload, self.nodes[site]) for site, payload in payloads.items()]
+        return dict(zip(self.grid.push_messages(messages), payloads, strict=True))
+
+
+class _Notice:
+    """Says whom a step waits for: at once, when that changes, and every few minutes."""
+
+    def __init__(self, task: str) -> None:
+        self._task, self._sites, self._at = task, list[str](), 0.0
+
+    def give(self, sites: list[str], need: int) -> None:
+        if sites and (sites != self._sites or time.monotonic() - self._at > _REMINDER_SECONDS):
+            log.info("Waiting for %s. The step '%s' needs %d site(s).", ", ".join(sites), self._task, need)
+            self._sites, self._at = sites, time.monotonic()
 
 
 def nodes(charter: Charter) -> dict[str, int]:
     return {site: number for number, site in enumerate(charter.roster, 1)}
 
 
-def _read(content: bytes) -> Reply:
-    reply = Reply()
-    codec.parse(reply, content)
-    if reply.refusal:
-        raise Refusal("".join(character if character.isprintable() else " " for character in reply.refusal[:500]))
-    return reply
+def _sum(length: int, _: str, reply: Reply) -> np.ndarray:
+    return codec.unpack(reply.sum, codec.SUM, length)
+
+
+def _given(fields: Mapping[str, object]) -> dict[str, object]:
+    return {name: value for name, value in fields.items() if value}

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from scipy.special import logit
 
+from fedward.errors import Refusal
 from fedward.evaluation import noised
 from fedward.evaluation.exact import Results
 from fedward.models.build import build
@@ -21,10 +22,12 @@ from fedward.privacy.statistics import BIN_COUNT
 from fedward.study.charter import REHEARSAL
 from fedward.study.schema import FUSION, VerticalStudy
 from fedward_proto import codec
-from fedward_proto.payloads_pb2 import Request
+from fedward_proto.payloads_pb2 import Reply, Request
 from fedward_server import fedavg, vertical
 from fedward_server.checkpoint import FILE, Checkpoint
 from fedward_server.federation import Federation, Refused
+
+_LARGEST_SIZE = 1e10
 
 log = logging.getLogger("fedward")
 
@@ -42,6 +45,8 @@ class Coordinator:
         return isinstance(self.study, VerticalStudy)
 
     def conduct(self, *, synthetic: bool = False) -> None:
+        if self.state.last_round:
+            self.federation.audit.write_once(self.state.id, self.state.last_round)
         self._once("admit", self.admit)
         if self.is_vertical:
             self._once("align", self.align)
@@ -60,7 +65,7 @@ class Coordinator:
         """Each site checks the run against its approval and its cap. Nothing is spent yet."""
         asked = self.federation.ask(list(self.charter.roster), Request(task="open", round=self.state.rounds))
         need = len(self.charter.roster) if self.is_vertical else self.federation.quorum(self.last)
-        replies = self.federation.replies(asked, need=need, admitting=True)
+        replies = self.federation.replies(asked, need=need, patient=True, unanimous=True)
         self.state.members = list(replies)
         self.state.allow_exact = [site for site, reply in replies.items() if reply.allows_exact]
         self.state.sites = {b: [s for s in self.charter.sites_of(b) if s in replies] for b in self.study.blocks()}
@@ -80,12 +85,14 @@ class Coordinator:
         self.state.sites |= vertical.hand_over(self.federation, assigned)
 
     def ask_sizes(self, blocks: Sequence[str]) -> None:
+        """A site that gives no size is out of the whole run. A vertical study cannot do without any."""
         asked = {
             block: self.federation.ask(self.state.sites[block], Request(task="size", block=block)) for block in blocks
         }
         for block in blocks:
-            replies = self.federation.replies(asked[block], need=self.federation.quorum(block))
-            self.state.sizes[block] = {site: reply.size for site, reply in replies.items() if np.isfinite(reply.size)}
+            need = len(self.state.sites[block]) if self.is_vertical else self.federation.quorum(block)
+            replies = self.federation.replies(asked[block], need=need, check=_check_size, patient=True)
+            self.state.sizes[block] = {site: reply.size for site, reply in replies.items()}
             self.state.sites[block] = list(self.state.sizes[block])
 
     def train(self, blocks: Sequence[str]) -> None:
@@ -100,10 +107,11 @@ class Coordinator:
                 update = update * fedavg.damping(factor * self.plan.run_noise(block), training, rounds)
                 fedavg.apply(state.arrays, block, update, training, round_=round_, rounds=rounds)
                 state.rounds_done[block] = round_
-            state.save(self.folder)
             sites, spent = {site for *_, sites in means for site in sites}, self._spent(state.rounds_done)
-            event = {"round": round_, "blocks": list(blocks), "sites": sorted(sites), "epsilon": bounded(spent)}
-            self.federation.audit.write(state.id, [event])
+            state.last_round = {"round": round_, "blocks": list(blocks), "sites": sorted(sites)}
+            state.last_round["epsilon"] = bounded(spent)
+            state.save(self.folder)
+            self.federation.audit.write(state.id, state.last_round)
             left = timedelta(seconds=round((time.monotonic() - started) / (round_ - first + 1) * (rounds - round_)))
             name = "Fusion round" if self.is_vertical and FUSION in blocks else "Round"
             cost = "no privacy" if bounded(spent) is None else f"epsilon {spent:.2f} of {self.plan.epsilon():.2f}"
@@ -132,9 +140,8 @@ class Coordinator:
             "epsilon_by_round": self._epsilon_by_round(),
             "test": test,
         }
-        if set(state.sites[self.last]) <= set(state.allow_exact):
-            job = state.sites[self.last], self._scoring("exact"), Results.packed_length(study)
-            vector, sites = self.federation.secure_sums({self.last: job}, self._holders())[self.last]
+        if set(state.sites[self.last]) <= set(state.allow_exact) and (exact := self._exact()):
+            vector, sites = exact
             state.summary |= summarise(study, Results.unpack(study, vector)) | {"noised_test": test}
             state.summary["privacy"]["outside_epsilon"].append(
                 f"The exact test results and the cohort table, pooled over the {len(sites)} site(s) that were tested. "
@@ -153,10 +160,28 @@ class Coordinator:
         self._once("model", lambda: model.save(self.folder / "model"))
         weights, summary = b"".join(map(self._weights, blocks)), json.dumps(state.summary, indent=1)
         request = Request(task="finish", weights=weights, intercept=state.intercept, summary=summary)
-        asked = self.federation.ask([site for site in state.members if site not in state.delivered], request)
         self._once("report", lambda: write_report(self.folder, study, state.summary))
-        state.delivered += self.federation.replies(asked, need=0)
+        asked = self.federation.ask([site for site in state.members if site not in state.delivered], request)
+        confirmed = {*state.delivered, *self.federation.replies(asked, need=0)}
+        state.delivered = [site for site in state.members if site in confirmed]
         state.save(self.folder)
+
+    def _exact(self) -> tuple[np.ndarray, list[str]] | None:
+        """The pooled exact results. They have no noise, so two sums over different sites would give one site's away."""
+        state = self.state
+
+        def fix(sites: list[str]) -> None:
+            if state.exact_sites not in ([], sites):
+                raise Refused("A site of their sum was lost, and a second sum without it would show its own results.")
+            state.exact_sites = sites
+            state.save(self.folder)
+
+        job = state.exact_sites or state.sites[self.last], self._scoring("exact"), Results.packed_length(self.study)
+        try:
+            return self.federation.secure_sums({self.last: job}, self._holders(), fix)[self.last]
+        except Refused as error:
+            log.warning("The report will have no exact test results. %s", error)
+            return None
 
     def _once(self, step: str, action: Callable[[], object]) -> None:
         if step not in self.state.steps_done:
@@ -210,3 +235,8 @@ class Coordinator:
             total = epsilon({str(number): mechanisms for number, mechanisms in enumerate(runs)}, self.plan.delta)
             privacy |= {"epsilon": bounded(total), "epsilon_of_this_run": privacy["epsilon"], "runs": len(runs)}
         return privacy
+
+
+def _check_size(_: str, reply: Reply) -> None:
+    if not abs(reply.size) < _LARGEST_SIZE:
+        raise Refusal("Its size is not a number of patients.")

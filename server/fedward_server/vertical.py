@@ -1,12 +1,14 @@
 """The server's part in alignment, evidence and screening. It passes on what it cannot read."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 
+from fedward.errors import Refusal
 from fedward.models.fusion import EVIDENCE
 from fedward.study.schema import VerticalStudy
 from fedward_proto.payloads_pb2 import Reply, Request, Sealed
-from fedward_server.federation import Federation
+from fedward_server.federation import Federation, Take
 
 Sites = Mapping[str, Sequence[str]]  # by block
 
@@ -17,15 +19,18 @@ def match(federation: Federation, sites: Sites, screening: str = "") -> Sequence
     """Private set intersection between the label site and each other site. Returns their sealed assignments."""
     log.info("Aligning patients.")
     label_site = federation.charter.label_site.name
-    offers = federation.one(label_site, Request(task="offer", screening=screening)).sealed
-    answers = _relay(federation, "answer", [end for end in offers if end.site in sites.get(end.block, ())], screening)
+    ends = {(site, block) for block in _study(federation).modalities for site in sites[block]}
+    offered = federation.one(label_site, Request(task="offer", screening=screening), partial(_check_ends, ends)).sealed
+    offers = [end for end in offered if (end.site, end.block) in ends]
+    answers = _relay(federation, "answer", offers, screening, _check_answer)
     sealed = [
-        Sealed(site=site, block=block, box=end.box)
+        Sealed(site=site, block=block, box=reply.sealed[0].box)
         for block, replies in answers.items()
         for site, reply in replies.items()
-        for end in reply.sealed[:1]
     ]
-    return federation.one(label_site, Request(task="assign", screening=screening, sealed=sealed)).sealed
+    request = Request(task="assign", screening=screening, sealed=sealed)
+    assigned = federation.one(label_site, request, partial(_check_ends, ends)).sealed
+    return [end for end in assigned if (end.site, end.block) in ends]
 
 
 def hand_over(federation: Federation, assigned: Sequence[Sealed], screening: str = "") -> dict[str, list[str]]:
@@ -43,7 +48,8 @@ def send_evidence(
 ) -> None:
     """Add each modality's encrypted evidence, and give the sums to the label site."""
     study, label_site = _study(federation), federation.charter.label_site.name
-    key = federation.one(label_site, Request(task="evidence_key", screening=screening)).key
+    check = partial(federation.check_key, use="evidence", screening=screening)
+    key = federation.one(label_site, Request(task="evidence_key", screening=screening), check).key
     asked = {
         block: federation.ask(
             sites[block],
@@ -64,19 +70,32 @@ def screen(
     federation.replies(federation.ask(members, Request(task="finish", screening=screening)), need=0)
 
 
-def _relay(federation: Federation, task: str, sealed: Sequence[Sealed], screening: str) -> dict[str, dict[str, Reply]]:
+def _relay(
+    federation: Federation, task: str, sealed: Sequence[Sealed], screening: str, check: Take | None = None
+) -> dict[str, dict[str, Reply]]:
     """A site's patients are nowhere else, so these steps wait for every site."""
     asked = {
         block: federation.ask_each(
             {
                 end.site: Request(task=task, block=block, screening=screening, sealed=[end])
                 for end in sealed
-                if end.block == block and end.site in federation.nodes
+                if end.block == block
             }
         )
         for block in _study(federation).modalities
     }
-    return {block: federation.replies(each, need=max(len(each.sites), 1)) for block, each in asked.items()}
+    return {block: federation.replies(each, need=len(each.payloads), check=check) for block, each in asked.items()}
+
+
+def _check_ends(ends: Collection[tuple[str, str]], _: str, reply: Reply) -> None:
+    """A site with no message would drop out of the study, and its patients with it."""
+    if set(ends) - {(end.site, end.block) for end in reply.sealed if end.box}:
+        raise Refusal("It does not hold a sealed message for every site.")
+
+
+def _check_answer(_: str, reply: Reply) -> None:
+    if len(reply.sealed) != 1:
+        raise Refusal("It does not hold one sealed message.")
 
 
 def _study(federation: Federation) -> VerticalStudy:
