@@ -108,10 +108,10 @@ class DirectGrid(link.Mailboxes):
 class Network:
     """An enrolled server and sites under one folder."""
 
-    def __init__(self, root, study, data, *, sites=None, overrides=(), **approval):
+    def __init__(self, root, study, data, *, sites=None, overrides=(), address=None, **approval):
         self.root, self.study = root, load_study(study, overrides)
         self.shards = deal(self.study, data, Mapping(), root / "shards", Layout(sites=sites))
-        self.server = ServerFolder.create(root / "server", f"127.0.0.1:{free_port()}")
+        self.server = ServerFolder.create(root / "server", address or f"127.0.0.1:{free_port()}")
         self.sites = {name: SiteFolder.create(root / name, name) for name in self.shards}
         self.server.enrol(self.study, [SiteRequest.read(site.request) for site in self.sites.values()])
         for name in self.sites:
