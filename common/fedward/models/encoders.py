@@ -5,8 +5,6 @@ from torch import Tensor, nn
 
 from fedward.models.block import Block, zero_linear
 
-# Features have length about 1. A bias input of that size would take half of each clipped gradient.
-_BIAS_INPUT = 0.3
 _FILTERS = 64
 _KERNEL = 3
 # The factor on the convolutional features, which start random. It keeps their noise below their use.
@@ -14,12 +12,14 @@ _CONVOLUTION_WEIGHT = 0.15
 
 
 class FeatureEncoder(Block):
+    """A linear head on centred features of length about 1. The intercept is left to the fusion."""
+
     def __init__(self, features: int) -> None:
         super().__init__()
-        self.head = zero_linear(features + 1, bias=False)
+        self.head = zero_linear(features, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.head(nn.functional.pad(x, (0, 1), value=_BIAS_INPUT))[:, 0]
+        return self.head(x)[:, 0]
 
 
 class SignalEncoder(FeatureEncoder):
@@ -40,7 +40,7 @@ class SignalEncoder(FeatureEncoder):
         patches = nn.functional.pad(swing, (0, 0, _KERNEL // 2, _KERNEL // 2)).unfold(1, _KERNEL, 1).flatten(2)
         pooled = _mean(_pool(self.convolve(patches).relu() * seen), _pool(seen))
         summary = torch.cat([mean, _mean(swing.abs(), seen), _CONVOLUTION_WEIGHT * pooled], dim=1)
-        return super().forward(summary / x.shape[2] ** 0.5)
+        return super().forward(summary / (2 * x.shape[2] ** 0.5))  # to a length of about 1
 
     def movable(self, x: Tensor) -> Tensor:
         return nn.functional.pad(x[..., -1:].expand_as(x[..., :-1]), (0, 1))

@@ -14,8 +14,11 @@ from fedward.study.schema import Fusion
 
 EVIDENCE = 2 + QUALITY_INDICATORS
 LARGEST_LOGIT = 16.0
-# Poor quality is rare, so its gradient is small. This factor lets the gates learn from it within a few rounds.
-_QUALITY_GAIN = 4.0
+# Noise moves every weight alike, so an input's gain sets how far its effect can move. Quality and the overall scale
+# must move far from the plain average; a standing preference among modalities rarely needs to.
+_QUALITY_GAIN = 5.0
+_SCALE_GAIN = 4.0
+_CONTEXT_GAIN = 0.4
 
 
 def evidence(encoder: Block, samples: Samples) -> np.ndarray:
@@ -32,7 +35,7 @@ class FusionAttention(Block):
         super().__init__()
         self.settings = settings
         self.gate = zero_linear(modalities + QUALITY_INDICATORS + 1, settings.heads, bias=False)
-        self.head = zero_linear(settings.heads)
+        self.head = zero_linear(1 + modalities)
 
     def attention(self, x: Tensor) -> Tensor:
         """[samples, modalities, heads]. A missing modality gets 0, and the rest sum to 1."""
@@ -41,13 +44,15 @@ class FusionAttention(Block):
         logit = x[..., 1:2]
         consensus = logit.sum(1, keepdim=True) / present.sum(1, keepdim=True).clamp(min=1)
         which = torch.eye(x.shape[1], device=x.device).expand(len(x), -1, -1)
-        tokens = torch.cat([which, _QUALITY_GAIN * (1 - x[..., 2:]), (logit - consensus).abs().tanh()], dim=2)
+        context = torch.cat([which, (logit - consensus).abs().tanh()], dim=2)
+        tokens = torch.cat([_QUALITY_GAIN * (1 - x[..., 2:]) ** 2, _CONTEXT_GAIN * context], dim=2)
         scores = self.gate(tokens) / self.settings.temperature
         return scores.masked_fill(~present, torch.finfo(x.dtype).min).softmax(1) * present
 
     def forward(self, x: Tensor) -> Tensor:
-        fused = (self.attention(x) * torch.where(x[..., :1] > 0, x[..., 1:2], 0)).sum(1)
-        return fused @ self._shares() + self.head(fused / self.settings.heads**0.5)[:, 0]
+        weighted = self.attention(x) @ self._shares() * torch.where(x[..., 0] > 0, x[..., 1], 0)
+        fused = weighted.sum(1, keepdim=True)
+        return (fused + self.head(torch.cat([_SCALE_GAIN * fused, weighted], dim=1)))[:, 0]
 
     @torch.no_grad()
     def weights_by_modality(self, rows: np.ndarray) -> np.ndarray:

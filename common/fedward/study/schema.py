@@ -131,6 +131,23 @@ class Alignment(Settings):
     min_shared: int = Field(10, ge=1)
 
 
+class EncoderTraining(Training):
+    """For features of length about 1, and labels that are partly flipped."""
+
+    rounds: int = Field(20, ge=1)
+    sample_rate: float = Field(1.0, ge=0.001, le=1)
+    clip: float = Field(0.25, gt=0)
+    learning_rate: float = Field(4.0, gt=0)
+    tolerated_noise: float = Field(0.4, gt=0)
+
+
+class FusionTraining(EncoderTraining):
+    rounds: int = Field(10, ge=1)
+    clip: float = Field(0.7, gt=0)
+    learning_rate: float = Field(1.0, gt=0)
+    tolerated_noise: float = Field(0.1, gt=0)
+
+
 class Fusion(Settings):
     heads: int = Field(4, ge=1, le=16)
     temperature: float = Field(0.5, gt=0)
@@ -138,12 +155,13 @@ class Fusion(Settings):
     corrupt_rate: float = Field(0.15, ge=0, lt=1)
     # Its part of the training budget. The encoders share the rest equally.
     share: float = Field(0.15, gt=0, lt=1)
-    training: Training = Training(rounds=20)
+    training: FusionTraining = FusionTraining()
 
 
 class VerticalStudy(Modalities, _Study):
     kind: Literal["vertical"] = "vertical"
     sites: tuple[Role, ...] = Field(min_length=2, max_length=MAX_SITES)
+    training: EncoderTraining = EncoderTraining()
     labels: Labels = Labels()
     alignment: Alignment = Alignment()
     fusion: Fusion = Fusion()
