@@ -64,6 +64,7 @@ class Kit(Settings):
     authority: str
     certificate: str
     charter: str
+    signature: str = ""  # see kit_signature.py
 
     def write(self, path: Path, assets: Path) -> None:
         content = io.BytesIO()
