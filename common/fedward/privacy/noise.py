@@ -7,10 +7,26 @@ from randomgen import AESCounter
 
 from fedward.privacy.accounting import Mechanism
 
+# Where torch keeps the 624 words of its CPU generator, in the bytes of its state.
+_TORCH_WORDS = slice(24, 24 + 624 * 8)
+
 
 def secure_generator() -> np.random.Generator:
     """AES in counter mode under a fresh key from the operating system. It takes no seed, on purpose."""
     return np.random.Generator(AESCounter(key=secrets.randbits(128)))
+
+
+def refresh_torch() -> None:
+    """Make dropout and augmentation unguessable. A seed would not: the CPU generator keeps 32 bits of it.
+
+    Their draws go to rows in order, so under a known stream one more patient would change the others' gradients too.
+    """
+    import torch
+
+    torch.seed()
+    state = torch.get_rng_state()
+    state[_TORCH_WORDS] = torch.from_numpy(secure_generator().integers(256, size=624 * 8, dtype=np.uint8))
+    torch.set_rng_state(state)
 
 
 def sample_patients(count: int, mechanism: Mechanism) -> np.ndarray:

@@ -11,7 +11,7 @@ from fedward.models.block import Block
 from fedward.models.objective import Objective
 from fedward.privacy.accounting import Mechanism
 from fedward.privacy.gradients import patient_gradients
-from fedward.privacy.noise import add_noise, sample_patients
+from fedward.privacy.noise import add_noise, refresh_torch, sample_patients
 
 # These bound memory and change no result.
 _CHUNK_SAMPLES = 384
@@ -27,6 +27,7 @@ def local_update(
 
     `size` is the site's noised size: dividing by the true one would leak it. An empty batch still gets its noise.
     """
+    refresh_torch()
     training = objective.training
     start = model.weights()
     change = np.zeros(len(start))
