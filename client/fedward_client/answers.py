@@ -15,7 +15,9 @@ Any of them can instead be a refusal, whose text holds nothing about patients.
 
 import json
 import shutil
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -43,6 +45,7 @@ from fedward_proto.payloads_pb2 import Key, Reply, Request
 _TAIL = 12
 # It also holds a true size that is this many times the noised training size.
 _LARGEST_RATIO = 256
+_LARGEST_SIZE = 1e12
 
 
 def open_run(run: SiteRun, request: Request) -> Reply:
@@ -92,36 +95,35 @@ def train(run: SiteRun, request: Request) -> Reply:
         run.samples(block, test=False),
         Objective(training, run.prior, flips),
     )
+    reach = training.learning_rate * training.clip * mechanism.steps / mechanism.sample_rate
+    send = _weighted(run, request, reach, mechanism.noise)
     own_size = plan.size(block, _size(run, block))
     change = run.release(mechanism.name, request, lambda m: local_update(model, samples, objective, m, size=own_size))
-    reach = training.learning_rate * training.clip * mechanism.steps / mechanism.sample_rate
-    return _weighted(run, request, change * own_size, reach, mechanism.noise)
+    return send(change * own_size)
 
 
 def residuals(run: SiteRun, request: Request) -> Reply:
     samples, logits = _scored(run, request, test=False)
-    limit = run.study.privacy.samples_per_patient
-    total = run.release(
-        RESIDUALS, request, lambda m: statistics.noised_residuals(samples, logits, m, per_patient=limit)
-    )
-    return _weighted(run, request, total, 1, run.plan()[RESIDUALS].noise)
+    draw = partial(statistics.noised_residuals, samples, logits, per_patient=run.study.privacy.samples_per_patient)
+    send = _weighted(run, request, 1, run.plan()[RESIDUALS].noise)
+    return send(run.release(RESIDUALS, request, draw))
 
 
 def bins(run: SiteRun, request: Request) -> Reply:
     samples, logits = _scored(run, request, test=True)
     limit, rate = run.study.privacy.samples_per_patient, run.study.event_rate
-    total = run.release(
-        BINS, request, lambda m: statistics.noised_bins(samples, logits, m, per_patient=limit, event_rate=rate)
-    )
-    return _weighted(run, request, total, 1, run.plan()[BINS].noise)
+    draw = partial(statistics.noised_bins, samples, logits, per_patient=limit, event_rate=rate)
+    send = _weighted(run, request, 1, run.plan()[BINS].noise)
+    return send(run.release(BINS, request, draw))
 
 
 def exact(run: SiteRun, request: Request) -> Reply:
     if not (run.approval.allow_exact or run.rehearsal):
         raise Refusal("This site does not allow exact test results.")
     model, parts = run.model(_of_last_block(run, request)), [run.samples(request.block, test=t) for t in (False, True)]
+    encrypt = run.encryptor(request)
     run.ledger.pin(run.id, "exact test results", digest(request))
-    return run.encrypt(Results.of(run.study, model, request.intercept, *parts).pack(), 0, request)
+    return encrypt(Results.of(run.study, model, request.intercept, *parts).pack(), 0)
 
 
 def decrypt(run: SiteRun, request: Request) -> Reply:
@@ -164,15 +166,16 @@ def _scored(run: SiteRun, request: Request, *, test: bool) -> tuple[Samples, np.
     return samples, run.model(request).logits(samples) + request.intercept
 
 
-def _weighted(run: SiteRun, request: Request, total: np.ndarray, reach: float, noise: float) -> Reply:
-    """Encrypt this site's part of the weighted mean of `total`, a noised sum to which a patient adds up to `reach`.
+def _weighted(run: SiteRun, request: Request, reach: float, noise: float) -> Callable[[np.ndarray], Reply]:
+    """Encrypts this site's part of the weighted mean of a noised sum, to which a patient adds up to `reach`.
 
     This only reshapes what was charged for. Every site works out the same grid from the same public sizes.
     """
     sites = sorted(request.sizes)
     sizes = [request.sizes[site] for site in sites]
-    if run.identity.name not in sites or not np.isfinite(sizes).all():
+    if run.identity.name not in sites or not (np.abs(sizes) < _LARGEST_SIZE).all():
         raise Refusal("The list of sizes is malformed.")
     factors = run.plan().per_patient(request.block, sizes)
     exponent = sums.grid_for(reach * (_LARGEST_RATIO + _TAIL * noise * factors.max()))
-    return run.encrypt(total * factors[sites.index(run.identity.name)], exponent, request)
+    encrypt, own = run.encryptor(request), factors[sites.index(run.identity.name)]
+    return lambda total: encrypt(total * own, exponent)

@@ -47,16 +47,27 @@ class SiteRun:
         self.prior = float(logit(self.study.event_rate))
         self.rehearsal = run_id.startswith(REHEARSAL)
         self.source: Source = SiteData(folder, approval)
-        self.ledger = folder.ledger
         if self.rehearsal:
             sites = {block: self.charter.sites_of(block) for block in self.study.blocks()}
-            self.source, self.ledger = MadeUp(self.study, self.identity.name, sites), self._scratch_ledger()
+            self.source = MadeUp(self.study, self.identity.name, sites)
         self._samples: dict[str, Samples] = {}
         self._blocks: dict[str, Block] = {}
 
+    @property
+    def ledger(self) -> Ledger:
+        """A rehearsal has a ledger of its own, which is deleted with its other files."""
+        if not self.rehearsal:
+            return self.folder.ledger
+        if (path := self.work / "ledger.sqlite").exists():
+            return Ledger(path)
+        self.work.mkdir(parents=True, exist_ok=True)
+        ledger = Ledger.create(path)
+        ledger.set_cap(self.approval.dataset, math.inf)
+        return ledger
+
     def plan(self) -> Plan:
         """The noise is the ledger's, as it was worked out when the run was offered."""
-        run = self.ledger.run(self.id)
+        run = None if self.rehearsal and not self.work.exists() else self.ledger.run(self.id)
         if run is None or run.fingerprint != self.charter.fingerprint or run.state == "closed":
             raise Refusal("This site is not in that run. A site enters at the start of a new run.")
         return replace(make_plan(self.study, run.rounds), mechanisms=run.mechanisms)
@@ -70,6 +81,11 @@ class SiteRun:
         return self.study
 
     def stage(self, screening: str) -> Path:
+        """Where a step keeps its files. Training is over once the run has finished, and only then can it screen."""
+        run = self.ledger.run(self.id)
+        finished = run is not None and run.state == "finished"
+        if finished != bool(screening):
+            raise Refusal("That run has finished." if finished else "This site has no finished model from that run.")
         return self.work / (checked_id(screening) if screening else "training")
 
     def purpose(self, *step: str) -> tuple[str, ...]:
@@ -115,26 +131,21 @@ class SiteRun:
         keys = read_record("key", path)
         return bytes.fromhex(keys["public"]), bytes.fromhex(keys["secret"])
 
-    def encrypt(self, values: np.ndarray, exponent: int, request: pb.Request, use: str = SUMS) -> pb.Reply:
-        """Encrypt only to a key that a site of the approved roster signed for this run and use."""
+    def encryptor(self, request: pb.Request, use: str = SUMS) -> Callable[[np.ndarray, int], pb.Reply]:
+        """Encrypts values on a grid, and only to a key that a site of the approved roster signed for this run and use.
+
+        Get it before anything is charged, so that a request with another key costs nothing.
+        """
         holder = self.charter.roster.get(request.key.holder)
         if holder is None or (self.horizontal() is None and holder != self.charter.label_site):
             raise Refusal("That key is not from a key holder of the approved roster.")
         holder.verify(request.key.key, request.key.signature, self.purpose("key", use, request.screening))
-        return pb.Reply(encrypted=codec.to_wire(sums.encrypt(values, exponent, request.key.key)))
+        return lambda values, grid: pb.Reply(encrypted=codec.to_wire(sums.encrypt(values, grid, request.key.key)))
 
     def clear(self, screening: str = "") -> None:
         """Delete the per-patient files and the keys of a screening, or of the whole run."""
-        shutil.rmtree(self.stage(screening) if screening else self.work, ignore_errors=True)
+        shutil.rmtree(self.work / checked_id(screening) if screening else self.work, ignore_errors=True)
         self._samples.clear()
-
-    def _scratch_ledger(self) -> Ledger:
-        if (path := self.work / "ledger.sqlite").exists():
-            return Ledger(path)
-        self.work.mkdir(parents=True, exist_ok=True)
-        ledger = Ledger.create(path)
-        ledger.set_cap(self.approval.dataset, math.inf)
-        return ledger
 
 
 def digest(request: pb.Request) -> str:

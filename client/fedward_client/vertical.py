@@ -57,8 +57,6 @@ def offer(run: SiteRun, request: Request) -> Reply:
 def answer(run: SiteRun, request: Request) -> Reply:
     study = run.vertical(holding=request.block)
     offered = _unseal(run, request, "offer")
-    if request.screening:
-        _own_model(run)
     own = _blind_list(run, request.screening, run.own_block(request.block), run.source.patients(study, request.block))
     return Reply(sealed=[_seal(run, request, "answer", run.identity.name, request.block, own.answer(offered))])
 
@@ -76,7 +74,7 @@ def assign(run: SiteRun, request: Request) -> Reply:
         by_slot[wanted["slot"][known]] = randomise_labels(true[known], patient, mechanism, per_patient=limit)
         return by_slot
 
-    told = true if request.screening else run.release(LABELS, Request(), randomise)[wanted["slot"]]
+    told = UNLABELLED if request.screening else run.release(LABELS, Request(), randomise)[wanted["slot"]]
     sealed = []
     for end in request.sealed:
         own = shared[(shared["site"] == end.site) & (shared["block"] == end.block)]
@@ -116,10 +114,11 @@ def evidence(run: SiteRun, request: Request) -> Reply:
     if request.screening:
         encoder = _own_model(run).blocks[request.block]
         request.weights = codec.pack(encoder.weights(), codec.WEIGHTS)
+    model, encrypt = run.model(request), run.encryptor(request, EVIDENCE)
     run.ledger.pin(run.id, f"evidence from {request.block}", digest(request))
     slots = np.zeros((study.alignment.max_samples, fusion.EVIDENCE))
-    slots[samples.keys["slot"]] = fusion.evidence(run.model(request), samples)
-    return run.encrypt(slots, sums.grid_for(fusion.LARGEST_LOGIT), request, EVIDENCE)
+    slots[samples.keys["slot"]] = fusion.evidence(model, samples)
+    return encrypt(slots, sums.grid_for(fusion.LARGEST_LOGIT))
 
 
 def fuse(run: SiteRun, request: Request) -> Reply:

@@ -35,8 +35,9 @@ class BlindList:
         return cls(secrets.token_hex(32), ids)
 
     def offer(self) -> bytes:
-        # Padding is hashed and blinded like an id, so it looks the same and takes as long.
-        texts = (b"padding " + secrets.token_bytes(32) if id_ is None else b"id " + id_.encode() for id_ in self.ids)
+        # Padding is hashed and blinded like an id, so it looks the same and takes as long. It is the same in every
+        # offer, as the ids are: otherwise whoever got an offer twice could count the points that stayed.
+        texts = (f"padding {self.secret} {n}" if id_ is None else f"id {id_}" for n, id_ in enumerate(self.ids))
         return b"".join(self._blind([_hash_to_curve(text) for text in texts]))
 
     def answer(self, offer: bytes) -> bytes:
@@ -57,8 +58,8 @@ class BlindList:
             raise Refusal("An alignment message is malformed.") from None
 
 
-def _hash_to_curve(text: bytes) -> bytes:
-    point = bindings.crypto_core_ed25519_from_uniform(hashlib.sha256(b"fedward alignment 1 " + text).digest())
+def _hash_to_curve(text: str) -> bytes:
+    point = bindings.crypto_core_ed25519_from_uniform(hashlib.sha256(f"fedward alignment 1 {text}".encode()).digest())
     return bindings.crypto_sign_ed25519_pk_to_curve25519(point)
 
 

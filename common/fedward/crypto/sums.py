@@ -111,8 +111,9 @@ def decrypt(total: Encrypted, secret_key: bytes) -> np.ndarray:
     with _scratch() as path:
         decryptor = sealapi.Decryptor(_context(), _load(sealapi.SecretKey(), secret_key, path))
     encoder, plain = sealapi.CKKSEncoder(_context()), sealapi.Plaintext()
-    raw = np.zeros((len(total.parts), SLOTS // 2), complex)
-    for slots, cipher in zip(raw, _ciphers(total), strict=True):
+    ciphers = _ciphers(total)
+    raw = np.zeros((len(ciphers), SLOTS // 2), complex)
+    for slots, cipher in zip(raw, ciphers, strict=True):
         decryptor.decrypt(cipher, plain)
         slots[:] = encoder.decode_complex(plain)
     steps = np.rint(raw.view(float))

@@ -1,12 +1,12 @@
 """What was released, as plain data, and the epsilon that it costs."""
 
-import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, reduce
 from typing import Any
 
+from dp_accounting import get_epsilon_gaussian
 from dp_accounting.pld import privacy_loss_distribution as pld
 from dp_accounting.pld.common import DifferentialPrivacyParameters
 
@@ -45,8 +45,10 @@ def epsilon(by_split_key: Mapping[str, Sequence[Mechanism]], delta: float) -> fl
 
     A patient has one position under each split key, and positions under different keys are unrelated.
     """
-    cases = itertools.product(*(_groups(mechanisms) for mechanisms in by_split_key.values()))
-    return max(_compose(tuple(itertools.chain(*case)), delta) for case in cases)
+    cases: set[tuple[Mechanism, ...]] = {()}
+    for groups in map(_groups, by_split_key.values()):  # order does not matter, so like runs add few cases
+        cases = {tuple(sorted(case + group, key=repr)) for case in cases for group in groups}
+    return max(_compose(case, delta) for case in cases)
 
 
 def _groups(mechanisms: Iterable[Mechanism]) -> set[tuple[Mechanism, ...]]:
@@ -70,9 +72,11 @@ def _compose(mechanisms: tuple[Mechanism, ...], delta: float) -> float:
             precision += m.steps * m.releases / m.noise**2
         else:
             losses.append(_gaussian(m.noise, m.sample_rate).self_compose(m.steps * m.releases))
+    if not losses:
+        return float(get_epsilon_gaussian(precision**-0.5, delta)) if precision else 0.0
     if precision:
         losses.append(_gaussian(precision**-0.5, 1.0))
-    return float(reduce(lambda a, b: a.compose(b), losses).get_epsilon_for_delta(delta)) if losses else 0.0
+    return float(reduce(lambda a, b: a.compose(b), losses).get_epsilon_for_delta(delta))
 
 
 @lru_cache(maxsize=32)

@@ -154,8 +154,13 @@ class Ledger:
         return plaintext
 
     def pin(self, run_id: str, name: str, request: str) -> None:
-        """Allow something outside epsilon for one model a run, and refuse it for any other."""
+        """Allow something outside epsilon for one model a run, and refuse it for any other.
+
+        A run that is only offered has used no approval, so it could be offered again and again with other models.
+        """
         with self._transaction() as db:
+            if not _released(db, run_id):
+                raise Refusal(f"This site gives {name} only in a run that it has taken part in.")
             db.execute("INSERT OR IGNORE INTO pins VALUES (?, ?, ?)", (run_id, name, request))
             if not db.execute(
                 "SELECT 1 FROM pins WHERE (run, name, request) = (?, ?, ?)", (run_id, name, request)
