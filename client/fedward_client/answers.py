@@ -122,7 +122,8 @@ def exact(run: SiteRun, request: Request) -> Reply:
         raise Refusal("This site does not allow exact test results.")
     model, parts = run.model(_of_last_block(run, request)), [run.samples(request.block, test=t) for t in (False, True)]
     encrypt = run.encryptor(request)
-    run.ledger.pin(run.id, "exact test results", digest(request))
+    # The count stays in the ledger. A second answer after a withdrawal would show the withdrawn patient's own results.
+    run.ledger.pin(run.id, "exact test results", f"{digest(request)} {sum(map(len, parts))}")
     return encrypt(Results.of(run.study, model, request.intercept, *parts).pack(), 0)
 
 

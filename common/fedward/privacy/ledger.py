@@ -165,7 +165,7 @@ class Ledger:
             if not db.execute(
                 "SELECT 1 FROM pins WHERE (run, name, request) = (?, ?, ?)", (run_id, name, request)
             ).fetchone():
-                raise Refusal(f"This site gives {name} for one model a run, and has given it for another.")
+                raise Refusal(f"This site gives {name} for one model a run, and has given a different answer.")
 
     def pinned(self, run_id: str) -> list[str]:
         with self._transaction() as db:
