@@ -96,6 +96,27 @@ def privacy(
 
 
 @app.command()
+def audit(
+    study: StudyArgument,
+    rounds: RoundsOption = None,
+    trials: Annotated[int, typer.Option(min=20, help="For each test. More give a tighter bound.")] = 200,
+    confidence: Annotated[float, typer.Option(min=0.9, max=0.999999)] = 0.99,
+    overrides: SetOption = None,
+    seed: Seed = 0,
+    as_json: Json = False,
+) -> None:
+    """Attack the private step with made-up patients, and fail if it gives away more than the study claims."""
+    from fedward.audit import report
+    from fedward.privacy.plan import make_plan
+    from fedward.study.load import load_study
+
+    chosen = load_study(study, overrides or ())
+    found = report.audit(chosen, make_plan(chosen, rounds), trials=trials, confidence=confidence, seed=seed)
+    print(json.dumps(found) if as_json else report.as_text(found))
+    raise typer.Exit(0 if found["passed"] else 1)
+
+
+@app.command()
 def simulate(
     study: StudyArgument,
     data: DataOption,
