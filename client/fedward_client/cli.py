@@ -125,36 +125,40 @@ def queue(folder: Folder, ids: IdsArgument, study: StudyOption = None) -> None:
 
 
 @app.command()
-def exclude(folder: Folder, ids: IdsArgument, mapping: MappingOption = None) -> None:
+def exclude(
+    folder: Folder,
+    ids: Annotated[list[str], typer.Argument(metavar="IDS...", help="Ids, or tables with a patient_id column.")],
+    mapping: MappingOption = None,
+) -> None:
     """Withdraw patients for good, and delete what fedward has stored about them here."""
-    from fedward.data.table import read_table
     from fedward.files import exclusive
     from fedward.study.mapping import load_mapping
     from fedward_client.folder import SiteFolder
-    from fedward_client.stored import withdraw
+    from fedward_client.stored import in_use, read_ids, withdraw
 
     site = SiteFolder(folder)
-    table = read_table(ids, load_mapping(mapping), required=["patient_id"])
-    patients = set(table.ids("patient_id"))
-    table.problems.raise_any()
+    patients = {patient for given in ids for patient in read_ids(given, load_mapping(mapping))}
     with exclusive(folder):
+        unknown = sorted(patients - site.withdrawn(patients) - in_use(site))
         withdraw(site, patients)
     print(f"Withdrew {len(patients)} patient(s). What has already left the site cannot be called back.")
+    if unknown:
+        print(f"No study here uses {', '.join(unknown)}. An id must be written exactly as it is in the data.")
 
 
 @app.command()
 def renew(folder: Folder, kit: KitArgument) -> None:
     """Take the new certificate from a kit of a study that has not changed."""
     from fedward_client.folder import SiteFolder
-    from fedward_client.policy import open_kit
+    from fedward_client.policy import is_renewal, open_kit
 
     site = SiteFolder(folder)
     renewed = open_kit(site, kit)
     for approval in site.approvals():
-        if approval.kit == renewed.model_copy(update={"certificate": approval.kit.certificate}):
+        if is_renewal(renewed, of=approval.kit):
             site.approve(approval.model_copy(update={"kit": renewed}))
             return print("The new certificate is in place.")
-    raise FedwardError(f"{kit} differs from what this site approved in more than its certificate. Use `join`.")
+    raise FedwardError(f"{kit} is an older kit, or changes more than the certificate. For a changed study, use `join`.")
 
 
 def main() -> None:

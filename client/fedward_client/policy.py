@@ -4,6 +4,7 @@ import difflib
 import json
 import math
 import secrets
+import tempfile
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
@@ -17,6 +18,7 @@ from fedward.privacy.plan import make_plan
 from fedward.privacy.statement import as_text, statement
 from fedward.study.charter import Charter
 from fedward.study.kit import Kit
+from fedward.study.kit_signature import is_intact
 from fedward.study.mapping import Mapping
 from fedward.study.schema import LABELS, VerticalStudy
 from fedward_client.folder import Approval, SiteFolder
@@ -54,7 +56,15 @@ def open_kit(folder: SiteFolder, path: Path) -> Kit:
         or not certificates.is_for(kit.certificate, folder.tls_key)
     ):
         raise FedwardError(f"{path} was made for other keys than this site's. Send {folder.request} again.")
+    if not is_intact(kit):
+        raise FedwardError(f"{path} was changed after the coordinator made it. Ask for it again.")
     return kit
+
+
+def is_renewal(kit: Kit, of: Kit) -> bool:
+    """The two differ in nothing but the certificate, and `kit` does not have the older one."""
+    new, old = (certificates.parse(each.certificate).not_valid_before_utc for each in (kit, of))
+    return new >= old and of == kit.model_copy(update={"certificate": of.certificate, "signature": of.signature})
 
 
 @dataclass(frozen=True)
@@ -82,7 +92,10 @@ class Proposal:
         kit = open_kit(folder, kit_path)
         charter = Charter.parse(kit.charter, kit_path)
         name = charter.study.name
-        dataset = dataset or (folder.approval(name).dataset if name in folder.studies() else DEFAULT_DATASET)
+        before = folder.approval(name) if name in folder.studies() else None
+        if before and not is_renewal(kit, of=before.kit) and is_renewal(before.kit, of=kit):
+            kit = before.kit  # the file dates from before a renewal
+        dataset = dataset or (before.dataset if before else DEFAULT_DATASET)
         cap = folder.ledger.caps().get(dataset, DEFAULT_CAP) if cap is None else cap
         if not cap > 0:
             raise FedwardError("--cap must be a number above 0, or inf for no cap.")
@@ -107,8 +120,8 @@ class Proposal:
             f"Intended use  {_plain(study.intended_use)}",
             f"Fingerprint   {charter.fingerprint}",
             "              Compare it with the other sites by telephone or mail, not through the coordinator.",
-            f"Server        {approval.kit.address} (this site only dials out)",
-            f"Data          {approval.data}",
+            f"Server        {_server(approval)}. This site only dials out.",
+            f"Data          {approval.data}" + f" ({', '.join(approval.holds)})" * bool(approval.holds),
             f"Runs          {approval.runs}, of at most {study.training.max_rounds} rounds each",
             f"Data set      {approval.dataset}: epsilon {ledger.spent(approval.dataset):.2f} spent, {after:.2f} after "
             f"one run, cap {self.cap:g} (delta {DELTA:g})",
@@ -134,7 +147,11 @@ class Proposal:
         """Record the approval, and return the sheet for the people who sign it."""
         folder, approval = self.folder, self.approval.model_copy(update={"allow_exact": allow_exact})
         name, terms = approval.charter.study.name, self.terms()
-        approval.kit.unpack_assets(self.kit_path, folder.assets(name))
+        with tempfile.TemporaryDirectory(dir=folder.path) as scratch:  # a bad kit replaces no approved file
+            approval.kit.unpack_assets(self.kit_path, Path(scratch))
+            folder.assets(name).mkdir(parents=True, exist_ok=True)
+            for asset in approval.charter.assets:
+                Path(scratch, asset).replace(folder.assets(name) / asset)
         under_way = folder.under_way(name)
         if not under_way or under_way.fingerprint != approval.charter.fingerprint:
             folder.ledger.close_study(name)
@@ -161,6 +178,10 @@ def _plain(text: str) -> str:
     return "".join(character if character.isprintable() else " " for character in text)
 
 
+def _server(approval: Approval) -> str:
+    return f"{approval.kit.address}, authority {certificates.digest(approval.kit.authority)[:16]}"
+
+
 def _as_lines(approval: Approval) -> list[str]:
     """One line a setting, with its dotted key."""
 
@@ -171,5 +192,6 @@ def _as_lines(approval: Approval) -> list[str]:
 
     charter = approval.charter
     roster = {name: member.model_dump(exclude={"name"}) for name, member in charter.roster.items()}
-    others = {"roster": roster, "assets": charter.assets, "server": approval.kit.address, "data": str(approval.data)}
+    others = {"roster": roster, "assets": charter.assets, "server": _server(approval)}
+    others |= {"data": str(approval.data), "data set": approval.dataset}
     return walk("", charter.study.model_dump(mode="json") | others)

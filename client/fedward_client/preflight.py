@@ -1,12 +1,12 @@
 """`fedward-client check`: will a run work from here, and if not, what should be done?"""
 
 import os
+import re
 import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from datetime import UTC, datetime
-from urllib.parse import urlsplit
 
 from fedward.crypto import certificates
 from fedward.data.check import check_data
@@ -30,7 +30,16 @@ def explain(error: link.LinkDown) -> str:
     if error.status == "PERMISSION_DENIED":
         return "The server is running another study, or has revoked this site's certificate. Ask the coordinator."
     if error.status == "FAILED_PRECONDITION":
-        return f"This site speaks fedward protocol {link.PROTOCOL}, and the server another. Install the same release."
+        theirs = re.search(r"protocol ([\w.]{0,20}\w)", str(error), re.ASCII)
+        return (
+            f"This site speaks fedward protocol {link.PROTOCOL}, and the server {theirs[0] if theirs else 'another'}. "
+            "Install the same release as the coordinator."
+        )
+    if refused := re.search(r"proxy returned response code (\d+)", str(error)):
+        return (
+            f"The proxy answered {refused[1]}. Ask IT to allow CONNECT to the server's port, and whether https_proxy "
+            "needs a user and password. The server may also be down."
+        )
     if any(word in str(error).lower() for word in ("ssl", "tls", "certificate")):
         return (
             "TLS failed. The server is not the one in the kit, or the network inspects TLS: "
@@ -70,9 +79,7 @@ class _Preflight:
         # The variables that gRPC reads, in its order.
         proxy = _first_set("grpc_proxy", "https_proxy", "http_proxy")
         direct = _first_set("no_grpc_proxy", "no_proxy").replace(" ", "").split(",")
-        if proxy and not any(entry and self.host.endswith(entry) for entry in direct):
-            parts = urlsplit(proxy)
-            self.host, self.port_number, self.what = parts.hostname or proxy, parts.port or 443, "the proxy"
+        self.proxy = "" if any(entry and self.host.endswith(entry) for entry in direct) else proxy
 
     def data(self) -> str:
         approval, study = self.approval, self.approval.charter.study
@@ -103,12 +110,16 @@ class _Preflight:
         return f"valid until {certificate.not_valid_after_utc:%Y-%m-%d}" + f". {_RENEW}" * soon
 
     def lookup(self) -> str:
+        if self.proxy:
+            if not (found := re.fullmatch(r"http://(?:.*@)?([^@/]+)/?", self.proxy)):  # never print its password
+                raise FedwardError("Write the proxy as https_proxy=http://HOST:PORT.")
+            self.what, (self.host, self.port_number) = "the proxy", split_address(found[1])
         try:
             return f"{self.what}, {self.host}, is {socket.getaddrinfo(self.host, self.port_number)[0][4][0]}"
         except OSError:
             raise FedwardError(
-                f"{self.host} ({self.what}) is not known here. Ask IT for DNS, or set https_proxy if this network "
-                "has a proxy."
+                f"{self.host} ({self.what}) is not known here. Ask IT for DNS, or set https_proxy (in lower case) "
+                "if this network has a proxy."
             ) from None
 
     def port(self) -> str:
@@ -117,7 +128,8 @@ class _Preflight:
         except OSError as error:
             raise FedwardError(
                 f"Cannot reach {self.what} at {self.host}:{self.port_number} ({error}). Ask the coordinator whether "
-                "`fedward-server run` has started, and IT to allow outbound TCP to that port."
+                "`fedward-server run` has started, and IT to allow outbound TCP to that port. A proxy is named in "
+                "https_proxy, in lower case."
             ) from None
         return f"{self.host}:{self.port_number} is open"
 

@@ -1,5 +1,8 @@
 """The per-patient files that a site keeps, and how a patient is withdrawn from all of them."""
 
+import logging
+import re
+import unicodedata
 from collections.abc import Collection
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -9,8 +12,15 @@ import pandas as pd
 from fedward.crypto.alignment import BlindList
 from fedward.data.modalities.embedded import purge_cache
 from fedward.data.samples import Samples
+from fedward.data.table import read_table
+from fedward.errors import FedwardError
 from fedward.files import dump_record, read_record, write_atomic
+from fedward.study.mapping import Mapping
+from fedward.study.schema import LABELS, HorizontalStudy
 from fedward_client.folder import SiteFolder
+from fedward_client.sources import SiteData
+
+log = logging.getLogger("fedward")
 
 
 def write_frame(path: Path, frame: pd.DataFrame) -> None:
@@ -24,6 +34,34 @@ def write_list(path: Path, blinded: BlindList) -> None:
 
 def read_list(path: Path) -> BlindList:
     return BlindList(**read_record("list", path))
+
+
+def read_ids(given: str, mapping: Mapping) -> list[str]:
+    """One id as it was typed, or the ids of a table."""
+    if not Path(given).is_file():
+        if re.search(r"\.(csv|tsv|txt|xls.?)$", given, re.IGNORECASE):
+            raise FedwardError(f"There is no file {given}.")
+        return [unicodedata.normalize("NFC", given.strip())]
+    table = read_table(Path(given), mapping, required=["patient_id"])
+    ids = table.ids("patient_id").tolist()
+    table.problems.raise_any()
+    return ids
+
+
+def in_use(folder: SiteFolder) -> set[str]:
+    """The patients that a run of any approved study would read. Unreadable data must not hold up a withdrawal."""
+    found: set[str] = set()
+    for approval in map(folder.approval, folder.studies()):
+        study, data = approval.charter.study, SiteData(folder, approval)
+        try:
+            if isinstance(study, HorizontalStudy):
+                found.update(data.windows(study).keys["patient_id"])
+            else:
+                for part in approval.holds:
+                    found.update(data.labels(study)["patient_id"] if part == LABELS else data.patients(study, part))
+        except (FedwardError, OSError) as error:
+            log.warning("The ids cannot be compared with the data of %s: %s", study.name, error)
+    return found
 
 
 def withdraw(folder: SiteFolder, patient_ids: Collection[str]) -> None:

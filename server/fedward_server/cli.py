@@ -44,10 +44,10 @@ def enroll(
     """Add sites to a study, or change it, and write a kit for each site."""
     from fedward.files import exclusive
     from fedward.study.kit import SiteRequest
-    from fedward.study.load import load_study
     from fedward_server.folder import ServerFolder
 
-    server, chosen = ServerFolder(folder), load_study(study, overrides or ())
+    server = ServerFolder(folder)
+    chosen = server.study(study, overrides or ())
     with exclusive(folder):
         enrolment = server.enrol(chosen, [SiteRequest.read(path) for path in requests or ()], remove=remove or ())
     print(f"Fingerprint {enrolment.charter.fingerprint}\nSend each site its kit. A kit holds nothing secret.")
@@ -91,7 +91,9 @@ def run(
         listen=listen,
         synthetic=synthetic,
     )
-    if not tethered:
+    if rehearse:
+        print("The rehearsal reached every site and passed. It used made-up data, and cost nothing.")
+    elif not tethered:
         print(f"Model:  {results / 'model'}\nReport: {results / 'report.html'}")
 
 
@@ -133,13 +135,18 @@ def revoke(folder: Folder, study: StudyArgument, site: Site) -> None:
 
 
 @app.command()
-def renew(folder: Folder, study: StudyArgument, site: Site) -> None:
+def renew(
+    folder: Folder,
+    study: StudyArgument,
+    site: Site,
+    reinstate: Annotated[bool, typer.Option("--reinstate", help="Let a revoked site back in.")] = False,
+) -> None:
     """Write a kit with a new certificate for a site. The old certificate stops working."""
     from fedward_server.folder import ServerFolder
 
     server = ServerFolder(folder)
     enrolment = server.find(study)
-    server.renew(enrolment, site)
+    server.renew(enrolment, site, reinstate=reinstate)
     print(f"Send {site} this kit, for `fedward-client renew`:\n{server.kit(enrolment.charter.study.name, site)}")
 
 

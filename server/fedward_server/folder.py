@@ -6,12 +6,15 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
 
+import yaml
+
 from fedward.crypto import certificates
 from fedward.crypto.identity import Member
 from fedward.errors import FedwardError
 from fedward.files import dump_record, read_record, write_atomic
 from fedward.study.charter import Charter, file_digest
 from fedward.study.kit import Kit, SiteRequest, split_address
+from fedward.study.kit_signature import signed
 from fedward.study.load import load_study
 from fedward.study.schema import MAX_SITES, Study, VerticalStudy
 from fedward.study.settings import Settings
@@ -67,6 +70,9 @@ class ServerFolder:
     def runs(self, study: str) -> Path:
         return self.path / "runs" / study
 
+    def studies(self) -> list[str]:
+        return sorted(path.parent.name for path in self.path.glob("studies/*/enrolment.json"))
+
     def enrolment(self, name: str) -> Enrolment:
         if not (path := self._file(name)).exists():
             raise FedwardError(f"No site is enrolled in {name}. Use `fedward-server enroll`.")
@@ -74,7 +80,7 @@ class ServerFolder:
 
     def find(self, study: str) -> Enrolment:
         """By the name of an enrolled study, or by its file, which must not have changed."""
-        if not Path(study).is_file() and study in {path.name for path in self.path.glob("studies/*")}:
+        if study in self.studies():
             return self.enrolment(study)
         given = load_study(study)
         enrolment = self.enrolment(given.name)
@@ -84,6 +90,15 @@ class ServerFolder:
                 f"or run the enrolled one by its name, {given.name}."
             )
         return enrolment
+
+    def study(self, study: str, overrides: Sequence[str] = ()) -> Study:
+        """The name of an enrolled study means that study as it stands, not the preset that it began as."""
+        if study not in self.studies():
+            return load_study(study, overrides)
+        fields = self.enrolment(study).charter.study.model_dump(mode="json")
+        with tempfile.TemporaryDirectory() as scratch:
+            (path := Path(scratch, f"{study}.yaml")).write_text(yaml.safe_dump(fields, sort_keys=False))
+            return load_study(path, overrides)
 
     def enrol(self, study: Study, requests: Sequence[SiteRequest], *, remove: Sequence[str] = ()) -> Enrolment:
         """Add these sites to the study's roster, or replace their keys, and write every site's kit."""
@@ -98,21 +113,25 @@ class ServerFolder:
         roster = {name: request for name, request in (known | added).items() if name not in remove}
         if not 1 <= len(roster) <= MAX_SITES:
             raise FedwardError(f"A study has 1 to {MAX_SITES} sites. Give the sites' request files.")
-        members = _with_roles(study, [request.member for request in roster.values()])
+        held = {name: member.holds for name, member in before.charter.roster.items()} if before else {}
+        members = _with_roles(study, [request.member for request in roster.values()], held)
         issued = {}
         for name, request in roster.items():
-            if before and known.get(name) == request and name in before.certificates:
-                issued[name] = before.certificates[name]
-            elif name in added:
+            if not before or known.get(name) != request:
                 issued[name] = self._issue(request)
+            elif name in before.certificates:  # or else it stays revoked
+                issued[name] = before.certificates[name]
         charter = Charter.of(study, members, self._fetch_assets(study))
         enrolment = Enrolment(text=charter.text, requests=roster, certificates=issued)
         self._save(enrolment, list(issued))
         return enrolment
 
-    def renew(self, enrolment: Enrolment, site: str) -> None:
+    def renew(self, enrolment: Enrolment, site: str, *, reinstate: bool = False) -> None:
         """A new certificate in a new kit. The old one stops working, and the fingerprint stays."""
-        issued = enrolment.certificates | {site: self._issue(_enrolled(enrolment, site))}
+        request = _enrolled(enrolment, site)
+        if site not in enrolment.certificates and not reinstate:
+            raise FedwardError(f"{site} is revoked. If its keys are safe after all, add --reinstate.")
+        issued = enrolment.certificates | {site: self._issue(request)}
         self._save(enrolment.model_copy(update={"certificates": issued}), [site])
 
     def revoke(self, enrolment: Enrolment, site: str) -> None:
@@ -165,7 +184,7 @@ class ServerFolder:
         for site in kits:
             server = {"address": self.keys.address, "authority": self.keys.authority}
             kit = Kit(site=site, certificate=enrolment.certificates[site], charter=enrolment.text, **server)
-            kit.write(self.kit(name, site), self.assets(name))
+            signed(kit, self.keys.authority_key).write(self.kit(name, site), self.assets(name))
 
 
 def _enrolled(enrolment: Enrolment, site: str) -> SiteRequest:
@@ -174,8 +193,8 @@ def _enrolled(enrolment: Enrolment, site: str) -> SiteRequest:
     return enrolment.requests[site]
 
 
-def _with_roles(study: Study, members: Sequence[Member]) -> list[Member]:
-    """A role goes to the site that it names, or else to the next site in the order of enrolment."""
+def _with_roles(study: Study, members: Sequence[Member], held: dict[str, tuple[str, ...]]) -> list[Member]:
+    """A role goes to the site that it names, or to one that `held` it, or to the next in the order of enrolment."""
     if not isinstance(study, VerticalStudy):
         return [member.model_copy(update={"holds": ()}) for member in members]
     if len(members) != len(study.sites):
@@ -183,5 +202,11 @@ def _with_roles(study: Study, members: Sequence[Member]) -> list[Member]:
     by_name, named = {member.name: member for member in members}, {role.name for role in study.sites if role.name}
     if missing := named - set(by_name):
         raise FedwardError(f"The study gives a role to {min(missing)}, which is not enrolling.")
-    others = iter(name for name in by_name if name not in named)
-    return [by_name[role.name or next(others)].model_copy(update={"holds": role.holds}) for role in study.sites]
+    free, chosen = [name for name in by_name if name not in named], []
+    for role in study.sites:
+        chosen.append(role.name or next((name for name in free if held.get(name) == role.holds), None))
+        free = [name for name in free if name != chosen[-1]]
+    return [
+        by_name[name or free.pop(0)].model_copy(update={"holds": role.holds})
+        for name, role in zip(chosen, study.sites, strict=True)
+    ]

@@ -42,6 +42,8 @@ def run_study(
 ) -> Path:
     """Carry on with the study's latest run, or start one. Returns the folder of its results."""
     name = charter.study.name
+    if rehearse and (new_run or start_from):
+        raise FedwardError("A rehearsal is always new and starts from nothing. Leave out --new-run and --from.")
     with exclusive(folder.path):
         if rehearse:
             rounds = rounds or min(_REHEARSAL_ROUNDS, charter.study.training.max_rounds)
@@ -49,7 +51,7 @@ def run_study(
         else:
             state = choose_run(folder, charter, rounds=rounds, new_run=new_run, start_from=start_from)
         results = folder.runs(name) / state.id
-        if "report" in state.steps_done and state.delivered == state.members:
+        if "report" in state.steps_done and set(state.delivered) >= set(state.members):
             log.info("Run %s is complete. --new-run starts another.", state.id)
             return results
         check_assets(folder.assets(name), charter.assets)
@@ -62,6 +64,10 @@ def run_study(
                 raise FedwardError(f"The model is too large: a message holds {link.MAX_MESSAGE_BYTES >> 20} MB.")
             log.info("%s run %s of %s.", "Resuming" if state.steps_done else "Starting", state.id, name)
             Coordinator(federation, state, results, folder.assets(name)).conduct(synthetic=synthetic)
+        if rehearse and (absent := [site for site in charter.roster if site not in state.delivered]):
+            raise FedwardError(
+                f"The rehearsal ended without {', '.join(absent)}. Ask for `fedward-client check` there."
+            )
         if missing := [site for site in state.members if site not in state.delivered]:
             log.warning("%s did not confirm the model. The same command sends it again.", ", ".join(missing))
         return results
@@ -73,7 +79,7 @@ def choose_run(
     study = charter.study
     if start_from and not new_run:
         raise FedwardError("--from starts a new run, so it needs --new-run.")
-    latest = _latest(folder, study.name)
+    latest = max(_runs(folder, study.name, strict=not new_run), key=lambda state: state.number, default=None)
     if latest and not new_run:
         if latest.fingerprint != charter.fingerprint:
             raise FedwardError(f"The study or its roster has changed since run {latest.id}. Use --new-run.")
@@ -82,6 +88,8 @@ def choose_run(
                 f"Run {latest.id} has a fixed budget of {latest.rounds} rounds. Use --new-run for another."
             )
         return latest
+    if latest and "report" not in latest.steps_done:
+        log.warning("Run %s is unfinished. This run ends it, and what it spent stays charged.", latest.id)
     state = Checkpoint(
         new_id(), charter.fingerprint, rounds or study.training.rounds, latest.number + 1 if latest else 1
     )
@@ -109,18 +117,21 @@ def screen(folder: ServerFolder, charter: Charter, *, prevalence: float | None, 
     return f"runs/{charter.study.name}/{state.id}/screenings/{screening}.csv"
 
 
-def _runs(folder: ServerFolder, study: str) -> Iterator[Checkpoint]:
-    for path in folder.runs(study).glob(f"*/{FILE}"):
-        if not path.parent.name.startswith(REHEARSAL):
-            yield Checkpoint.load(path.parent)
-
-
-def _latest(folder: ServerFolder, study: str) -> Checkpoint | None:
-    return max(_runs(folder, study), key=lambda state: state.number, default=None)
+def _runs(folder: ServerFolder, study: str, *, strict: bool = False) -> Iterator[Checkpoint]:
+    """A damaged run that a later one has followed is passed over. If `strict`, a damaged last one is an error."""
+    paths = sorted(p.parent for p in folder.runs(study).glob(f"*/{FILE}") if not p.parent.name.startswith(REHEARSAL))
+    for path in paths:
+        try:
+            yield Checkpoint.load(path)
+        except FedwardError:
+            if strict and path == paths[-1]:
+                raise
+            log.warning("The checkpoint of run %s cannot be read, so that run is passed over.", path.name)
 
 
 def _finished(folder: ServerFolder, study: str, run: str) -> Checkpoint:
-    found = (state for state in _runs(folder, study) if "report" in state.steps_done and run in ("last", state.id))
+    runs = _runs(folder, study, strict=run == "last")
+    found = (state for state in runs if "report" in state.steps_done and run in ("last", state.id))
     if not (state := max(found, key=lambda state: state.number, default=None)):
         raise FedwardError(
             f"{study} has no finished run{'' if run == 'last' else f' named {run}'} in {folder.runs(study)}."
