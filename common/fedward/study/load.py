@@ -21,7 +21,7 @@ def load_study(study: str | Path, overrides: Iterable[str] = ()) -> Study:
     fields = _read(str(study))
     for override in overrides:
         key, equals, value = override.partition("=")
-        if not equals:
+        if not equals or not value.strip():
             raise FedwardError(f"--set {override}: write key=value, as in privacy.epsilon=1.")
         *groups, last = key.strip().split(".")
         group = fields

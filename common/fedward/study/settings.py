@@ -45,11 +45,14 @@ class Settings(BaseModel):
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, of which YAML would silently keep the last."""
+    """Refuses a repeated key, of which YAML would silently keep the last, and an epsilon left blank."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
-        for key, _ in node.value:
+        for key, value in node.value:
+            if (key.value, value.value) == ("epsilon", ""):  # YAML reads it as null, which switches privacy off
+                problem = "epsilon is blank. Give a number, or write `null` for no privacy"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
             if str(key.value) in seen:
                 raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
             seen.add(str(key.value))

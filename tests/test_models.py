@@ -1,0 +1,136 @@
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from fedward.models.build import build
+from fedward.models.encoders import SignalEncoder
+from fedward.models.fusion import FusionAttention
+from fedward.models.objective import Objective
+from fedward.study.load import load_study
+from fedward.study.schema import Fusion, Training
+
+STUDY = load_study("ms", ["model.deep_weight=1"])
+FEATURES = len(STUDY.inputs())
+
+
+def shaken(model, scale=0.05):
+    return model.load(model.weights() + np.random.default_rng(0).normal(0, scale, model.size())).eval()
+
+
+def windows(lengths, visits=12):
+    torch.manual_seed(0)
+    real = torch.arange(visits) >= visits - torch.tensor(lengths)[:, None]
+    return (
+        torch.cat([torch.randn(len(lengths), visits, FEATURES), torch.ones(len(lengths), visits, 1)], 2)
+        * real[..., None]
+    )
+
+
+@pytest.fixture(scope="module")
+def model():
+    return shaken(build(STUDY, "predictor"))
+
+
+def reference_streams(streams, visits):
+    """The paper's equations on one window with no padding, from torch's own LSTM and Transformer layers."""
+    lstm = nn.LSTM(FEATURES, 64, bidirectional=True).requires_grad_(False)
+    for suffix, ours in (("", streams.onward), ("_reverse", streams.backward)):
+        getattr(lstm, f"weight_ih_l0{suffix}").copy_(ours.from_input.weight)
+        getattr(lstm, f"weight_hh_l0{suffix}").copy_(ours.from_state.weight)
+        getattr(lstm, f"bias_ih_l0{suffix}").copy_(ours.from_input.bias)
+        getattr(lstm, f"bias_hh_l0{suffix}").zero_()
+    back = torch.arange(0, len(visits), 4).flip(0)
+    tokens = streams.embed(visits[-1 - back]) + streams.positions[-1 - back]
+    for ours in streams.encoder:
+        layer = nn.TransformerEncoderLayer(128, 4, 256, dropout=0)
+        layer.self_attn.in_proj_weight, layer.self_attn.in_proj_bias = ours.project.weight, ours.project.bias
+        layer.self_attn.out_proj, layer.linear1, layer.linear2 = ours.merge, ours.expand, ours.contract
+        layer.norm1, layer.norm2 = ours.first_norm, ours.second_norm
+        tokens = layer(tokens)
+    key, value = streams.key_value(tokens).chunk(2, 1)
+    return ((streams.query(lstm(visits)[0]) @ key.T / 128**0.5).softmax(1) @ value).mean(0)
+
+
+def test_the_streams_equal_torchs_own_layers(model):
+    lengths = list(range(1, 13))
+    x = windows(lengths)
+    expected = [reference_streams(model.streams, row[-length:, :-1]) for row, length in zip(x, lengths, strict=True)]
+    torch.testing.assert_close(model.streams(x[..., :-1], x[..., -1]), torch.stack(expected), atol=1e-4, rtol=1e-4)
+
+
+def test_the_recorded_lstm_equals_the_native_one():
+    model = shaken(build(load_study("ms", ["model.deep_weight=1", "model.dropout=0"]), "predictor"))
+    x = windows([2, 7, 12])
+    torch.testing.assert_close(model.train()(x), model.eval()(x), atol=1e-4, rtol=1e-4)
+
+
+def test_padding_changes_no_output(model):
+    lengths = [1, 2, 4, 5, 9, 12] * 30
+    x = windows(lengths)
+    plain = model(x)
+    littered = x.clone()
+    littered[..., :-1][x[..., -1] == 0] = torch.nan
+    torch.testing.assert_close(model(littered), plain)
+    alone = torch.cat([model(row[None, -length:]) for row, length in zip(x[:6], lengths, strict=False)])
+    torch.testing.assert_close(alone, plain[:6], atol=1e-4, rtol=1e-4)
+    groups = list(model.groups(x))
+    assert len(groups) > 1
+    assert sorted(torch.cat([rows for rows, _ in groups]).tolist()) == list(range(len(x)))
+    for rows, trimmed in groups:
+        torch.testing.assert_close(model(trimmed), plain[rows], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("stride", [1, 2, 3, 5, 7, 20])
+def test_any_stride_keeps_the_index_visit(stride):
+    model, seen = build(load_study("ms", [f"model.stride={stride}"]), "predictor"), []
+    model.streams.embed.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0]))
+    model(x := windows([12]))
+    assert torch.equal(seen[0][0, -1], x[0, -1, :-1])
+
+
+def test_pgd_raises_the_loss_and_moves_only_real_continuous_inputs_within_its_radius(model):
+    objective, x, y = Objective(STUDY.training, -1.0), windows([2, 6, 12, 3]), torch.tensor([0, 1, 1, 0])
+    moved = objective.attack(model, x, y)
+    assert 0 < (moved - x).abs().max() <= STUDY.training.pgd.radius + 1e-6
+    fixed = [not column.continuous for column in STUDY.inputs()] + [True]
+    assert torch.equal(moved[..., fixed], x[..., fixed])
+    assert not moved[x[..., -1] == 0].any()
+    for row in range(4):
+        assert objective.loss(model, moved[[row]], y[[row]]) > objective.loss(model, x[[row]], y[[row]])
+
+
+def test_the_losses_equal_their_references():
+    from torchvision.ops import sigmoid_focal_loss
+
+    z, y = torch.linspace(-6, 6, 40), torch.arange(40) % 2
+    plain = nn.functional.binary_cross_entropy_with_logits(z + 0.5, y.float(), reduction="sum")
+    torch.testing.assert_close(Objective(Training(), 0.5).loss(lambda x: x, z, y), plain)
+    focal = sigmoid_focal_loss(z, y.float(), reduction="sum")
+    torch.testing.assert_close(Objective(Training(loss="focal"), 0).loss(lambda x: x, z, y), focal)
+
+
+def test_the_loss_on_flipped_labels_is_least_at_the_true_rate():
+    seen = (torch.arange(1000) < 1000 * (0.3 * 0.8 + 0.7 * 0.2)).long()
+    rates = torch.linspace(0.05, 0.95, 19)
+    losses = [Objective(Training(), 0, 0.2).loss(lambda x: x, rate.logit().expand(1000), seen) for rate in rates]
+    assert rates[np.argmin(losses)] == pytest.approx(0.3)
+
+
+def test_what_lies_in_a_signals_gaps_changes_no_output():
+    encoder, x = shaken(SignalEncoder(2).requires_grad_(False), 0.5), torch.randn(5, 25, 3)
+    x[..., -1] = x[..., -1] > -0.5
+    assert torch.equal(encoder(torch.where(x[..., -1:] > 0, x, torch.tensor([torch.nan, 9, 0]))), encoder(x))
+
+
+def test_fusion_starts_as_the_average_and_gives_a_missing_modality_no_weight():
+    fusion, x = FusionAttention(3, Fusion()).requires_grad_(False), torch.rand(50, 3, 4)
+    x[..., 0] = 1
+    x[:25, 1, 0] = 0
+    torch.testing.assert_close(fusion(x), (x[..., 0] * x[..., 1]).sum(1) / x[..., 0].sum(1))
+    weights = shaken(fusion, 1).weights_by_modality(x.numpy())
+    assert not weights[:25, 1].any()
+    np.testing.assert_allclose(weights.sum(1), 1, rtol=1e-5)
+    other = x.clone()
+    other[:25, 1, 1:] = 99
+    assert torch.equal(fusion(other), fusion(x))

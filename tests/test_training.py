@@ -1,0 +1,142 @@
+"""What a whole run computes, through the real handlers."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.special import expit, logit
+from sklearn.metrics import roc_auc_score
+
+from fedward import prediction
+from fedward.data.horizontal import read_windows
+from fedward.errors import FedwardError
+from fedward.evaluation import noised
+from fedward.evaluation.report import write_report
+from fedward.models.build import build
+from fedward.models.objective import Objective
+from fedward.models.trained import Model
+from fedward.privacy.split import in_test
+from fedward.privacy.statistics import BIN_EDGES
+from fedward.privacy.step import clipped_sum
+from fedward.study.mapping import Mapping
+from fedward_deploy.partition import FEWEST_PATIENTS, dirichlet
+from harness import Network, summary, table_data
+
+PLAIN = ["privacy.epsilon=null", "training.sample_rate=1", "model.dropout=0"]
+
+
+def split(network):
+    """Each site's training and test windows."""
+    for name, site in network.sites.items():
+        samples = read_windows(network.study, *network.shards[name], allow_empty=True).samples
+        test = in_test(samples, network.study.split, bytes.fromhex(site.identity.split_key))
+        yield samples.take(~test), samples.take(test)
+
+
+def test_without_noise_a_federated_round_is_the_pooled_step_and_exact_metrics_are_pooled(tmp_path):
+    network = Network.ms(tmp_path, overrides=PLAIN, patients=300, cap=np.inf, allow_exact=True)
+    results, study = network.train(rounds=1), network.study
+    train, test = zip(*split(network), strict=True)
+    start, objective = build(study, "predictor"), Objective(study.training, logit(study.event_rate))
+    total = sum(clipped_sum(start, part, objective, clip=study.training.clip) for part in train)
+    patients = sum(part.keys["patient_id"].nunique() for part in train)
+    model = Model.load(results / "model")
+    expected = start.weights() - study.training.learning_rate * total / patients
+    np.testing.assert_allclose(model.last.weights(), expected, atol=1e-5)
+
+    label, logits = np.concatenate([p.label for p in test]), np.concatenate([model.last.logits(p) for p in test])
+    found = summary(results)
+    assert found["test"]["auroc"] == pytest.approx(roc_auc_score(label, logits), abs=3e-3)
+    assert found["cohort"]["training"]["patients"] == patients
+    assert found["cohort"]["test"]["events"] == label.sum()
+    assert found["privacy"]["epsilon"] is None
+
+
+def test_the_intercept_is_corrected_when_the_stated_event_rate_is_wrong(tmp_path):
+    network = Network.ms(tmp_path, patients=3000, overrides=["event_rate=0.45", "model.deep_weight=0"])
+    model = Model.load(network.train(rounds=10) / "model")
+    samples = read_windows(network.study, tmp_path / "visits.csv", Mapping()).samples
+    assert prediction.risks(model, samples)["risk"].mean() == pytest.approx(samples.label.mean(), abs=0.04)
+
+
+def test_a_site_with_no_window_takes_part(tmp_path):
+    network = Network.ms(tmp_path, allow_exact=True)
+    data = network.shards["site-01"][0]
+    data.write_text("\n".join(data.read_text().splitlines()[:2]))
+    found = summary(network.train())
+    assert (found["sites"], found["rounds_completed"]) == (3, 2)
+
+
+def test_exact_results_need_every_sites_consent(tmp_path):
+    network = Network.ms(tmp_path, allow_exact=True)
+    network.join("site-02", allow_exact=False)
+    assert not summary(network.train())["test"]["exact"]
+
+
+def test_a_temporal_split_tests_each_patients_last_windows(tmp_path):
+    network = Network.ms(tmp_path, overrides=["split.by=time"])
+    for train, test in split(network):
+        last, first = (
+            train.keys.groupby("patient_id")["visit_date"].max(),
+            test.keys.groupby("patient_id")["visit_date"].min(),
+        )
+        assert (last[first.index] < first).all()
+    assert summary(network.train())["privacy"]["epsilon"] <= 3
+
+
+def test_too_small_an_overlap_stops_the_run_with_a_hint_before_any_budget_is_spent(tmp_path):
+    network = Network.tables(tmp_path)
+    path = network.shards["site-02"][0] / "left.csv"
+    clean = path.read_text()
+    path.write_text(clean.replace("patient-000", "patient-").replace("patient-00", "patient-"))
+    with pytest.raises(FedwardError, match=r"too few patients with site-02.*leading zeros"):
+        network.train()
+    assert [site.ledger.spent("patients") for site in network.sites.values()] == [0, 0, 0]
+    path.write_text(clean)
+    assert summary(network.train())["sites"] == 3
+
+
+def test_an_input_dated_after_its_label_reaches_no_model_though_another_site_holds_the_date(tmp_path):
+    study, data = table_data(tmp_path)
+    for name, day in {"labels": "2021-06-01", "left": "2021-06-02"}.items():
+        pd.read_csv(data / f"{name}.csv").assign(date=day).to_csv(data / f"{name}.csv", index=False)
+    views = summary(Network(tmp_path, study, data, allow_exact=True).train())["views"]
+    assert views[0]["attention"]["left"] == 0
+
+
+def test_a_damaged_model_gets_a_message(tmp_path):
+    folder = Network.ms(tmp_path).train() / "model"
+    (folder / "weights.safetensors").write_bytes((folder / "weights.safetensors").read_bytes()[:-9])
+    with pytest.raises(FedwardError, match="damaged"):
+        Model.load(folder)
+
+
+def test_users_text_stays_text_in_the_report(tmp_path):
+    network = Network.ms(tmp_path, overrides=["title=<script>alert(1)</script>"], allow_exact=True)
+    found = summary(network.train()) | {"site_names": ["<script>"]}
+    page = write_report(tmp_path / "again", network.study, found).read_text()
+    assert "<script" not in page
+    assert page.count("&lt;script&gt;") == 3
+
+
+def test_the_noised_interval_covers_the_binned_auroc_and_noise_alone_is_not_printed():
+    random, covered = np.random.default_rng(0), []
+
+    def bins(count):
+        z = random.normal(0, 1, count)
+        label = random.random(count) < expit(z - 1.4)
+        cell = np.searchsorted(BIN_EDGES, z)
+        return np.bincount(label * 4 + cell, minlength=8) / count, roc_auc_score(label, cell)
+
+    truth = bins(400_000)[1]
+    for _ in range(200):
+        low, high = noised.from_bins(random.normal(bins(1500)[0], 0.003), 0.003, 1500, 0.2)["auroc_interval"]
+        covered.append(low < truth < high)
+    assert np.mean(covered) > 0.9
+    assert noised.from_bins(random.normal(bins(60)[0], 0.07), 0.07, 60, 0.2)["note"] == noised.TOO_FEW
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_every_simulated_site_gets_its_fewest_patients(seed):
+    random = np.random.default_rng(seed)
+    sites = dirichlet(random.random(100 + 20 * seed) < 0.3, 10, 0.5, random)
+    assert np.bincount(sites, minlength=10).min() >= FEWEST_PATIENTS
