@@ -6,7 +6,6 @@ from which the secret key could be worked out (Li and Micciancio, 2021), is neve
 
 import math
 import os
-import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -143,7 +142,7 @@ def _context() -> Any:
 @contextmanager
 def _scratch() -> Iterator[Path]:
     """TenSEAL's binding of SEAL reads and writes only paths. On Linux this one is in memory, so no key meets a disk."""
-    if sys.platform == "linux":
+    if hasattr(os, "memfd_create"):
         with os.fdopen(os.memfd_create("seal"), "rb") as memory:
             yield Path(f"/proc/self/fd/{memory.fileno()}")
     else:
