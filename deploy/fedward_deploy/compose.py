@@ -1,0 +1,85 @@
+"""What the containers of docker-compose.yml run, apart from the sites, which run plain `fedward-client`."""
+
+import logging
+import os
+import secrets
+import shutil
+import tempfile
+from contextlib import ExitStack
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedward import diseases
+from fedward.commands import make_app, run_app
+from fedward.errors import FedwardError
+from fedward.files import exclusive
+from fedward_server.folder import ServerFolder
+
+app = make_app("The steps of `docker compose up`.")
+log = logging.getLogger("fedward")
+
+
+@app.command()
+def setup(
+    root: Path,
+    address: str,
+    study: Annotated[str | None, typer.Option(envvar="STUDY")] = None,
+    rounds: Annotated[int | None, typer.Option(envvar="ROUNDS", min=1)] = None,
+    patients: Annotated[int | None, typer.Option(envvar="PATIENTS", min=1)] = None,
+) -> None:
+    """Replace the last demo with a new synthetic cohort, new keys and new ledgers."""
+    from fedward.study.load import load_study
+    from fedward.study.mapping import Mapping
+    from fedward_deploy import network, simulate
+
+    if study and study not in diseases.names():
+        raise FedwardError(f"STUDY is '{study}'. Choose from {', '.join(diseases.names())}, or leave it unset for all.")
+    studies = [simulate.with_rounds(load_study(name), rounds) for name in ([study] if study else diseases.names())]
+    with ExitStack() as stack:
+        folders = sorted(root.iterdir())
+        for folder in folders:
+            stack.enter_context(exclusive(folder))
+        for path in (path for folder in folders for path in folder.iterdir() if path.name != ".lock"):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        server, seed = ServerFolder.create(root / "server", address), secrets.randbits(32)
+        for chosen in studies:
+            with tempfile.TemporaryDirectory() as scratch:
+                data = simulate.synthetic_data(chosen.name, Path(scratch), patients=patients, seed=seed)
+                shards = simulate.deal(chosen, data, Mapping(), root, simulate.Layout(seed=seed))
+            for site, (shard, mapping) in shards.items():  # out of the next study's way
+                dealt = root / site / "data"
+                shards[site] = dealt.rename(root / site / f"{chosen.name}-data") / shard.relative_to(dealt), mapping
+            log.info("Enrolling %d sites in %s.", len(shards), chosen.name)
+            network.enrol(server, chosen, shards, root)
+
+
+@app.command()
+def serve(folder: Path) -> None:
+    """Run each enrolled study in turn."""
+    from fedward_server.runs import run_study
+
+    server = ServerFolder(folder)
+    for name in reversed(server.studies()):
+        run_study(server, server.enrolment(name).charter, synthetic=True)
+
+
+@app.command()
+def publish(folder: Path, runs: Path, owned: Path) -> None:
+    """Copy each study's results into a new folder under `runs`, as the user who owns the file `owned`."""
+    owner = owned.stat()
+    if runs.stat().st_uid == 0:  # Docker makes a missing folder as root
+        os.chown(runs, owner.st_uid, owner.st_gid)
+    os.setgid(owner.st_gid)
+    os.setuid(owner.st_uid)
+    out = runs / f"compose-{datetime.now(UTC):%Y%m%d-%H%M%S}"
+    for report in sorted(folder.glob("runs/*/*/report.html")):
+        target = out / report.parent.parent.name
+        shutil.copytree(report.parent, target, ignore=shutil.ignore_patterns("checkpoint.*"))
+        print(f"Report: .{target / report.name}")
+
+
+if __name__ == "__main__":
+    run_app(app)
