@@ -91,6 +91,7 @@ class Responder:
     def _answer(self, request: Request, content: bytes) -> Reply:
         try:
             codec.parse(request, content)
+            codec.check_request(request)
             run = self._run_for(request)
             if request.task != "open":
                 run.plan()

@@ -1,5 +1,8 @@
 """Between the library's values and the payloads. What is malformed is refused."""
 
+import json
+import math
+
 import numpy as np
 from google.protobuf.message import DecodeError
 
@@ -16,6 +19,16 @@ def parse(payload: pb.Request | pb.Reply, content: bytes) -> None:
         payload.ParseFromString(content)
     except DecodeError:
         raise Refusal("A message is malformed.") from None
+
+
+def check_request(request: pb.Request) -> None:
+    """What protobuf's types leave open, and no handler looks at before it uses it."""
+    try:
+        sound = not request.summary or isinstance(json.loads(request.summary, parse_constant=int)["privacy"], dict)
+    except (ValueError, LookupError, TypeError, RecursionError):
+        sound = False
+    if not sound or not math.isfinite(request.intercept):
+        raise Refusal("A message is malformed.")
 
 
 def read_reply(content: bytes) -> pb.Reply:

@@ -7,6 +7,7 @@ Each process reports when it reaches a phase and pauses there, which is how a fa
 milliseconds. The seed fixes the faults and their order; the scheduler decides the rest.
 """
 
+# ruff: noqa: E402
 import argparse
 import itertools
 import json
@@ -26,11 +27,11 @@ from pathlib import Path
 sys.path[:0] = [str(Path(__file__).parents[1])]
 os.environ |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "no_grpc_proxy": "127.0.0.1,10.213.0.1"}
 
-from faults import books, forked, machines  # noqa: E402
-from fedward_client.service import Responder  # noqa: E402
-from fedward_proto.payloads_pb2 import Request  # noqa: E402
-from fedward_server.audit import AuditLog  # noqa: E402
-from harness import Network  # noqa: E402
+from faults import books, forked, machines
+from fedward_client.service import Responder
+from fedward_proto.payloads_pb2 import Request
+from fedward_server.audit import AuditLog
+from harness import Network
 
 SHARED = ["open", "size", "key", "train", "decrypt", "residuals", "bins", "exact", "finish"]
 PHASES = {"ms": SHARED, "tables": [*SHARED, "offer", "answer", "assign", "accept", "evidence_key", "evidence", "fuse"]}
