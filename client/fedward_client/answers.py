@@ -6,14 +6,17 @@
     train      a change in the weights: clipped, noised, charged and encrypted
     residuals  two numbers that correct the intercept: noised, charged and encrypted
     bins       test scores in a few bins by outcome: noised, charged and encrypted
-    exact      a fine histogram of test scores and a cohort table, encrypted; only if the site allowed it at `join`
+    exact      a fine histogram of test scores, bootstrap replicates of four risk bands, and a cohort table,
+               encrypted; only if the site allowed it at `join`
     decrypt    the sum of the sites' encrypted vectors, if this site is the key holder
     finish     nothing
 
 Any of them can instead be a refusal, whose text holds nothing about patients.
 """
 
+import hmac
 import json
+import logging
 import shutil
 from collections.abc import Callable
 from dataclasses import replace
@@ -38,6 +41,7 @@ from fedward.study.charter import REHEARSAL
 from fedward.study.schema import LABELS, PREDICTOR, VerticalStudy
 from fedward_client.policy import ledger_run
 from fedward_client.run import SUMS, SiteRun, digest
+from fedward_client.scores import write_scores
 from fedward_proto import codec
 from fedward_proto.payloads_pb2 import Key, Reply, Request
 
@@ -124,7 +128,8 @@ def exact(run: SiteRun, request: Request) -> Reply:
     encrypt = run.encryptor(request)
     # The count stays in the ledger. A second answer after a withdrawal would show the withdrawn patient's own results.
     run.ledger.pin(run.id, "exact test results", f"{digest(request)} {sum(map(len, parts))}")
-    return encrypt(Results.of(run.study, model, request.intercept, *parts).pack(), 0)
+    secret = hmac.digest(bytes.fromhex(run.identity.split_key), f"\0bootstrap {run.id}".encode(), "sha256")
+    return encrypt(Results.of(run.study, model, request.intercept, *parts, seed=int.from_bytes(secret)).pack(), 0)
 
 
 def decrypt(run: SiteRun, request: Request) -> Reply:
@@ -133,7 +138,7 @@ def decrypt(run: SiteRun, request: Request) -> Reply:
 
 
 def finish(run: SiteRun, request: Request) -> Reply:
-    """Keep a copy of the model, close the run and delete its per-patient files."""
+    """Keep a copy of the model, write the site's own report, close the run and delete its per-patient files."""
     if not request.screening and not run.rehearsal:
         blocks = {name: build(run.study, name) for name in run.study.blocks()}
         ends = np.cumsum([block.size() for block in blocks.values()])
@@ -145,9 +150,26 @@ def finish(run: SiteRun, request: Request) -> Reply:
             model = Model(run.study, blocks, request.intercept, run.id, privacy, assets, run.charter.assets)
             model.save(run.results / "model")
             write_atomic(run.results / "summary.json", request.summary)
+            _report(run, model, request.summary)
+            if run.approval.keep_scores:
+                write_scores(run, model)
             run.ledger.finish(run.id)
     run.clear(request.screening)
     return Reply()
+
+
+def _report(run: SiteRun, model: Model, summary: str) -> None:
+    """A report that cannot be made must not keep the per-patient files on the disk."""
+    from fedward.evaluation.local import write_site_report
+
+    own = [block for block in model.blocks if run.identity.name in run.charter.sites_of(block)]
+    try:
+        held = {block: Samples.load(path) for block in own if (path := run.samples_file(block)).exists()}
+        write_site_report(run.results, model, run.identity.name, held, json.loads(summary))
+    except OSError:
+        raise
+    except Exception:
+        logging.getLogger("fedward").exception("%s: this site's own report could not be made.", run.study.name)
 
 
 def _size(run: SiteRun, block: str) -> float:

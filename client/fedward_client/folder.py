@@ -2,6 +2,7 @@
 
 import hmac
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -26,6 +27,8 @@ class Approval(Settings):
     dataset: Name
     runs: int
     allow_exact: bool
+    # An experiment's simulated sites keep each sample's score.
+    keep_scores: bool = False
 
     @cached_property
     def charter(self) -> Charter:
@@ -51,12 +54,13 @@ class SiteFolder:
         self.request = path / f"{self.identity.name}.request.json"
 
     @classmethod
-    def create(cls, path: Path, name: str) -> "SiteFolder":
+    def create(cls, path: Path, name: str, *, split_key: str | None = None) -> "SiteFolder":
         _Named.parse({"name": name}, "A site's name takes letters, digits, '.', '_' and '-'")
         if (path / "identity.json").exists() or (path / "ledger.sqlite").exists():
             raise FedwardError(f"{path} already holds a site. Its keys and ledger are left as they are.")
         path.mkdir(0o700, parents=True, exist_ok=True)
         identity, tls_key = Identity.generate(name), certificates.make_key()
+        identity = replace(identity, split_key=split_key or identity.split_key)
         write_atomic(path / "tls.key", tls_key, secret=True)
         write_atomic(path / "withdrawn.json", dump_record("withdrawn", {"patients": []}), secret=True)
         SiteRequest.of(identity, certificates.public_key(tls_key)).write(path / f"{name}.request.json")

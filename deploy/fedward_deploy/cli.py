@@ -133,12 +133,13 @@ def simulate(
 ) -> None:
     """Deal your data to simulated sites, and train across real processes on this machine."""
     from fedward.study.load import load_study
-    from fedward.study.mapping import load_mapping
-    from fedward_deploy import simulate as simulation
+    from fedward_deploy import api
 
-    chosen = simulation.with_rounds(load_study(study, overrides or ()), rounds)
-    layout = simulation.Layout(sites=sites, alpha=alpha, site_column=site_column, seed=seed)
-    _conclude(simulation.simulate(chosen, data, out, mapping=load_mapping(mapping), layout=layout), out)
+    chosen = load_study(study, overrides or ())
+    summary = api.simulate(
+        chosen, data, out, mapping=mapping, sites=sites, rounds=rounds, alpha=alpha, site_column=site_column, seed=seed
+    )
+    _conclude(summary, out)
 
 
 @app.command()
@@ -152,56 +153,69 @@ def demo(
 ) -> None:
     """Make a synthetic cohort, and train on it across ten simulated sites."""
     from fedward.study.load import load_study
-    from fedward.study.mapping import Mapping
-    from fedward_deploy import simulate as simulation
+    from fedward_deploy import api
+    from fedward_deploy.simulate import synthetic_data
 
     for name in [disease] if disease else sorted(diseases.names(), reverse=True):
         folder = out if disease else out / name
-        data = simulation.synthetic_data(name, folder, patients=patients, seed=seed)
-        study, layout = simulation.with_rounds(load_study(name, overrides or ()), rounds), simulation.Layout(seed=seed)
-        _conclude(simulation.simulate(study, data, folder, mapping=Mapping(), layout=layout, synthetic=True), folder)
+        data = synthetic_data(name, folder, patients=patients, seed=seed)
+        study = load_study(name, overrides or ())
+        _conclude(api.simulate(study, data, folder, rounds=rounds, seed=seed, synthetic=True), folder)
+
+
+@app.command()
+def experiment(
+    file: Annotated[Path, typer.Argument(exists=True, dir_okay=False)],
+    out: Out,
+    data: Annotated[Path | None, typer.Option(exists=True, help="Default: the file's synthetic cohort.")] = None,
+    mapping: MappingOption = None,
+    reduced: Annotated[bool, typer.Option("--reduced", help="Run the file's small form, to try it.")] = False,
+) -> None:
+    """Compare settings and baselines over seeds. The same command carries on."""
+    from fedward.research.experiment import Experiment
+    from fedward.study.mapping import load_mapping
+    from fedward_deploy.experiment import run_experiment
+
+    arms = run_experiment(Experiment.read(file, reduced=reduced), data, load_mapping(mapping), out)
+    print(f"{arms.round(3).to_string(index=False)}\nReport: {out / 'report.html'}")
 
 
 @app.command()
 def predict(
-    model: ModelArgument, data: DataOption, out: Out, mapping: MappingOption = None, prevalence: PrevalenceOption = None
+    model: ModelArgument,
+    data: DataOption,
+    out: Out,
+    mapping: MappingOption = None,
+    prevalence: PrevalenceOption = None,
+    explain: Annotated[bool, typer.Option("--explain", help="Also write what drove each risk.")] = False,
 ) -> None:
     """Write a risk for each visit or patient."""
-    _keep_inputs([data, mapping], out)
-    from fedward import prediction
+    explained, listed = out.with_suffix(".explained.csv"), out.with_suffix(".unscored.csv")
+    _keep_inputs([data, mapping], out, explained if explain else None, listed)
     from fedward.data.table import write_csv
-    from fedward.models.trained import Model
-    from fedward.study.mapping import load_mapping
+    from fedward_deploy import api
 
-    loaded = Model.load(model)
-    inputs = prediction.read_inputs(loaded, data, load_mapping(mapping), labelled=False)
-    write_csv(prediction.risks(loaded, inputs.samples, prevalence=prevalence), out)
-    for note in (note for findings in inputs.findings.values() for note in findings.notes):
+    found = api.predict(api.load_model(model), data, mapping=mapping, prevalence=prevalence, explain=explain)
+    write_csv(found.risks, out)
+    for note in found.notes:
         print(note)
-    print(f"Wrote {len(inputs.samples)} risk(s) to {out}")
-    if len(inputs.unscored):
-        write_csv(prediction.as_written(loaded, inputs.unscored), listed := out.with_suffix(".unscored.csv"))
+    print(f"Wrote {len(found.risks)} risk(s) to {out}")
+    if found.explanation is not None:
+        write_csv(found.explanation, explained)
+        print(f"Wrote what drove them to {explained}")
+    if len(found.unscored):
+        write_csv(found.unscored, listed)
         print(f"Not scored, and listed in {listed}:")
-        for reason, count in inputs.unscored["reason"].value_counts().items():
+        for reason, count in found.unscored["reason"].value_counts().items():
             print(f"{count:>7}  {reason}")
 
 
 @app.command()
 def evaluate(model: ModelArgument, data: DataOption, out: Out, mapping: MappingOption = None) -> None:
     """Test a model on your own labelled data. The report is exact, and stays here."""
-    if (out / "model").exists():
-        raise FedwardError(f"{out} holds the results of a run, which are left as they are. Choose another --out.")
-    from fedward import prediction
-    from fedward.evaluation.report import write_report
-    from fedward.models.trained import Model
-    from fedward.study.mapping import load_mapping
+    from fedward_deploy import api
 
-    loaded = Model.load(model)
-    summary = prediction.evaluate(
-        loaded, prediction.read_inputs(loaded, data, load_mapping(mapping), labelled=True).samples
-    )
-    write_report(out, loaded.study, summary)
-    _conclude(summary, out)
+    _conclude(api.evaluate(api.load_model(model), data, out, mapping=mapping), out)
 
 
 def _keep_inputs(inputs: list[Path | None], *outputs: Path | None) -> None:

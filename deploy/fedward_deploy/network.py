@@ -11,12 +11,14 @@ from fedward_deploy.partition import Shards
 from fedward_server.folder import ServerFolder
 
 
-def enrol(server: ServerFolder, study: Study, shards: Shards, sites: Path, *, runs: int = 1) -> None:
+def enrol(
+    server: ServerFolder, study: Study, shards: Shards, sites: Path, *, runs: int = 1, experiment_key: str | None = None
+) -> None:
     """Simulated sites have no cap and allow exact test results: whoever simulates has all the data anyway."""
     folders = {
         name: SiteFolder(sites / name)
         if (sites / name / "identity.json").exists()
-        else SiteFolder.create(sites / name, name)
+        else SiteFolder.create(sites / name, name, split_key=experiment_key)
         for name in shards
     }
     server.enrol(study, [SiteRequest.read(folder.request) for folder in folders.values()])
@@ -25,4 +27,6 @@ def enrol(server: ServerFolder, study: Study, shards: Shards, sites: Path, *, ru
         Proposal.of(folders[name], kit, data, mapping, dataset=study.name, runs=runs, cap=math.inf).accept(
             allow_exact=True
         )
+        if experiment_key:
+            folders[name].approve(folders[name].approval(study.name).model_copy(update={"keep_scores": True}))
         kit.unlink()  # each holds a copy of the backbones

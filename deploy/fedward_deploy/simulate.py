@@ -33,6 +33,8 @@ class Layout:
     alpha: float = 0.5
     site_column: str | None = None
     seed: int = 0
+    # In an experiment: the split key of every site.
+    experiment_key: str | None = None
 
 
 def with_rounds(study: Study, rounds: int | None) -> Study:
@@ -45,24 +47,38 @@ def with_rounds(study: Study, rounds: int | None) -> Study:
 def deal(study: Study, data: Path, mapping: Mapping, out: Path, layout: Layout) -> partition.Shards:
     if isinstance(study, VerticalStudy):
         return partition.deal_modalities(study, data, mapping, out, seed=layout.seed)
-    return partition.deal_visits(study, data, mapping, out, **asdict(layout))
+    return partition.deal_visits(
+        study,
+        data,
+        mapping,
+        out,
+        sites=layout.sites,
+        alpha=layout.alpha,
+        site_column=layout.site_column,
+        seed=layout.seed,
+    )
 
 
 def simulate(
     study: Study, data: Path, out: Path, *, mapping: Mapping, layout: Layout, synthetic: bool = False
 ) -> dict[str, Any]:
     """Train across simulated sites, put the results in `out`, and return the summary. The same call carries on."""
+    from fedward.evaluation.report import by_site, write_report
+
     study = partition.with_sites(study, layout.sites)
     out.mkdir(parents=True, exist_ok=True)
     with exclusive(out):
         _prepare(study, data, out, mapping, layout)
         if not (out / "summary.json").exists():
             arguments = ["run", study.name, *["--synthetic"] * synthetic]
-            run_network(out / "server", arguments, sorted((out / "sites").iterdir()))
+            run_network(out / "server", arguments, sorted((out / "sites").iterdir()), warm=bool(layout.experiment_key))
             (results,) = (path.parent for path in (out / "server" / "runs").glob("*/*/report.html"))
-            model = [path for path in (results / "model").rglob("*") if path.is_file()]
-            for path in (*model, *(results / name for name in _OUTPUTS[1:])):  # the summary last: it marks the end
+            for path in filter(Path.is_file, (results / "model").rglob("*")):
                 write_atomic(out / path.relative_to(results), path.read_bytes())
+            summary = json.loads((results / "summary.json").read_bytes())
+            if not isinstance(study, VerticalStudy):
+                summary["by_site"] = by_site(out.glob(f"sites/*/runs/{study.name}/{results.name}"))
+            write_report(out, study, summary)  # it writes the summary last, which marks the end
         else:
             log.info("This simulation is already complete. Another --out starts a new one.")
     return json.loads((out / "summary.json").read_bytes())
@@ -70,8 +86,7 @@ def simulate(
 
 def _prepare(study: Study, data: Path, out: Path, mapping: Mapping, layout: Layout) -> None:
     """Deal and enrol, unless that was done for the same inputs. Nothing that a user has is overwritten."""
-    files = sorted(path for path in data.iterdir() if path.is_file()) if data.is_dir() else [data]
-    given = [study.model_dump_json(), mapping.model_dump_json(), asdict(layout), *map(file_digest, files)]
+    given = [study.model_dump_json(), mapping.model_dump_json(), asdict(layout), *data_digests(data)]
     inputs, marker = hashlib.sha256(json.dumps(given).encode()).hexdigest(), out / "simulation.json"
     before = read_record("simulation", marker) if marker.exists() else None
     if before and before["ready"]:
@@ -85,8 +100,13 @@ def _prepare(study: Study, data: Path, out: Path, mapping: Mapping, layout: Layo
         shutil.rmtree(out / name, ignore_errors=True)
     shards = deal(study, data, mapping, out / "sites", layout)
     log.info("Enrolling %d sites.", len(shards))
-    network.enrol(ServerFolder.create(out / "server", f"127.0.0.1:{free_port()}"), study, shards, out / "sites")
+    server = ServerFolder.create(out / "server", f"127.0.0.1:{free_port()}")
+    network.enrol(server, study, shards, out / "sites", experiment_key=layout.experiment_key)
     write_atomic(marker, dump_record("simulation", {"inputs": inputs, "ready": True}))
+
+
+def data_digests(data: Path) -> list[str]:
+    return [file_digest(path) for path in (sorted(data.iterdir()) if data.is_dir() else [data]) if path.is_file()]
 
 
 def free_port() -> int:

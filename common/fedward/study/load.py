@@ -10,15 +10,31 @@ from fedward.study.settings import parse_yaml, read_yaml
 
 # A file that extends a preset gives these whole; every other group of keys is merged.
 _REPLACED = {"features", "modalities", "endpoint"}
+# How a model is trained, as opposed to on what.
+_METHOD = {
+    "model",
+    "training",
+    "privacy",
+    "fusion",
+    "labels",
+    "federation",
+    "augmentation",
+    "standardise",
+    "recalibrate",
+}
 
 
 def presets() -> dict[str, Path]:
     return {path.stem: path for path in sorted((Path(__file__).parents[1] / "diseases").glob("*/presets/*.yaml"))}
 
 
-def load_study(study: str | Path, overrides: Iterable[str] = ()) -> Study:
-    """Read a preset or a file, then apply overrides of the form `dotted.key=value`."""
+def load_study(study: str | Path, overrides: Iterable[str] = (), *, recipe: str | None = None) -> Study:
+    """Read a preset or a file, take the method of the preset `recipe`, and apply overrides: `dotted.key=value`."""
     fields = _read(str(study))
+    if recipe:
+        if recipe not in presets():
+            raise FedwardError(f"recipe: '{recipe}' is not a preset ({', '.join(presets())}).")
+        fields = _merge(fields, {key: value for key, value in read_yaml(presets()[recipe]).items() if key in _METHOD})
     for override in overrides:
         key, equals, value = override.partition("=")
         if not equals or not value.strip():
