@@ -28,7 +28,7 @@ services:
     <<: *confined
     pull_policy: build
     build: {context: ., dockerfile: deploy/Dockerfile}
-    command: python -m fedward_deploy.compose setup /demo server:9443
+    command: python -m fedward_deploy.compose setup /demo server
     environment:
       STUDY: ${STUDY:-}
       ROUNDS: ${ROUNDS:-}
@@ -56,7 +56,7 @@ services:
     volumes: ["server:/demo/server"]
     networks: [site-01, site-02, site-03, site-04, site-05, site-06, site-07, site-08, site-09, site-10]
     healthcheck:
-      test: fedward-server status --dir .
+      test: for study in *; do fedward-server status --dir $$study && exit; done; exit 1
       interval: 20s
       start_period: 3m
 

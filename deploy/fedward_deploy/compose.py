@@ -18,6 +18,8 @@ from fedward.errors import FedwardError
 from fedward.files import exclusive
 from fedward_server.folder import ServerFolder
 
+FIRST_PORT = 9443
+
 app = make_app("The steps of `docker compose up`.")
 log = logging.getLogger("fedward")
 
@@ -25,7 +27,7 @@ log = logging.getLogger("fedward")
 @app.command()
 def setup(
     root: Path,
-    address: str,
+    host: str,
     study: Annotated[str | None, typer.Option(envvar="STUDY")] = None,
     rounds: Annotated[int | None, typer.Option(envvar="ROUNDS", min=1)] = None,
     patients: Annotated[int | None, typer.Option(envvar="PATIENTS", min=1)] = None,
@@ -37,15 +39,17 @@ def setup(
 
     if study and study not in diseases.names():
         raise FedwardError(f"STUDY is '{study}'. Choose from {', '.join(diseases.names())}, or leave it unset for all.")
-    studies = [simulate.with_rounds(load_study(name), rounds) for name in ([study] if study else diseases.names())]
+    names = [study] if study else sorted(diseases.names(), reverse=True)
+    studies = [simulate.with_rounds(load_study(name), rounds) for name in names]
     with ExitStack() as stack:
         folders = sorted(root.iterdir())
         for folder in folders:
             stack.enter_context(exclusive(folder))
         for path in (path for folder in folders for path in folder.iterdir() if path.name != ".lock"):
             shutil.rmtree(path) if path.is_dir() else path.unlink()
-        server, seed = ServerFolder.create(root / "server", address), secrets.randbits(32)
-        for chosen in studies:
+        seed = secrets.randbits(32)
+        for port, chosen in enumerate(studies, FIRST_PORT):  # so that a site which waits for one is not turned away
+            server = ServerFolder.create(root / "server" / str(port), f"{host}:{port}")
             with tempfile.TemporaryDirectory() as scratch:
                 data = simulate.synthetic_data(chosen.name, Path(scratch), patients=patients, seed=seed)
                 shards = simulate.deal(chosen, data, Mapping(), root, simulate.Layout(seed=seed))
@@ -61,9 +65,9 @@ def serve(folder: Path) -> None:
     """Run each enrolled study in turn."""
     from fedward_server.runs import run_study
 
-    server = ServerFolder(folder)
-    for name in reversed(server.studies()):
-        run_study(server, server.enrolment(name).charter, synthetic=True)
+    for server in map(ServerFolder, sorted(folder.glob("*/"))):
+        for name in server.studies():
+            run_study(server, server.enrolment(name).charter, synthetic=True)
 
 
 @app.command()
@@ -75,7 +79,7 @@ def publish(folder: Path, runs: Path, owned: Path) -> None:
     os.setgid(owner.st_gid)
     os.setuid(owner.st_uid)
     out = runs / f"compose-{datetime.now(UTC):%Y%m%d-%H%M%S}"
-    for report in sorted(folder.glob("runs/*/*/report.html")):
+    for report in sorted(folder.glob("*/runs/*/*/report.html")):
         target = out / report.parent.parent.name
         shutil.copytree(report.parent, target, ignore=shutil.ignore_patterns("checkpoint.*"))
         print(f"Report: .{target / report.name}")

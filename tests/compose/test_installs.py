@@ -33,7 +33,7 @@ def test_an_install_outside_the_checkout_runs_the_demo(source, tmp_path):
 
 def test_a_sites_install_has_nothing_that_only_an_extra_needs(image):
     def names(requirements):
-        return {re.match(r"[\w.-]+", requirement)[0].lower() for requirement in requirements}
+        return {re.match(r"[\w.-]+", requirement)[0].lower().replace("_", "-") for requirement in requirements}
 
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = names(each for extra in project["optional-dependencies"].values() for each in extra)
