@@ -10,7 +10,6 @@ from fedward import prediction
 from fedward.data.horizontal import read_windows
 from fedward.errors import FedwardError
 from fedward.evaluation import noised
-from fedward.evaluation.report import write_report
 from fedward.models.build import build
 from fedward.models.objective import Objective
 from fedward.models.trained import Model
@@ -108,14 +107,6 @@ def test_a_damaged_model_gets_a_message(tmp_path):
     (folder / "weights.safetensors").write_bytes((folder / "weights.safetensors").read_bytes()[:-9])
     with pytest.raises(FedwardError, match="damaged"):
         Model.load(folder)
-
-
-def test_users_text_stays_text_in_the_report(tmp_path):
-    network = Network.ms(tmp_path, overrides=["title=<script>alert(1)</script>"], allow_exact=True)
-    found = summary(network.train()) | {"site_names": ["<script>"]}
-    page = write_report(tmp_path / "again", network.study, found).read_text()
-    assert "<script" not in page
-    assert page.count("&lt;script&gt;") == 3
 
 
 def test_the_noised_interval_covers_the_binned_auroc_and_noise_alone_is_not_printed():

@@ -13,6 +13,7 @@ from fedward.data.horizontal import read_windows
 from fedward.data.samples import Samples
 from fedward.data.vertical import KEYS, find_table, read_labels, read_modality
 from fedward.errors import FedwardError
+from fedward.evaluation.metrics import flagged
 from fedward.models.fusion import EVIDENCE, FusionAttention, evidence
 from fedward.models.trained import Model
 from fedward.study.mapping import Mapping
@@ -58,12 +59,18 @@ def with_evidence(wanted: pd.DataFrame, rows: np.ndarray, findings: dict[str, Fi
 
 def risks(model: Model, samples: Samples, *, prevalence: float | None = None) -> pd.DataFrame:
     """A row a sample. `prevalence` moves risks and the threshold alike, so the same patients are flagged."""
-    rate = model.study.event_rate
-    logits = model.last.logits(samples) + model.intercept - logit(rate)
-    table = samples.keys.assign(risk=expit(logits + logit(prevalence or rate)), flag=(logits >= 0).astype(int))
+    logits = model.last.logits(samples)
+    flags = flagged(expit(logits + model.intercept), model.threshold)
+    table = samples.keys.assign(risk=expit(logits + offset(model, prevalence)), flag=flags.astype(int))
     if isinstance(model.study, VerticalStudy) and isinstance(model.last, FusionAttention):
         table[[f"attention_{name}" for name in model.study.modalities]] = model.last.weights_by_modality(samples.rows)
     return as_written(model, table).round(6)
+
+
+def offset(model: Model, prevalence: float | None) -> float:
+    """What is added to the last block's logit."""
+    rate = model.study.event_rate
+    return float(model.intercept + logit(prevalence or rate) - logit(rate))
 
 
 def as_written(model: Model, table: pd.DataFrame) -> pd.DataFrame:
@@ -74,14 +81,15 @@ def as_written(model: Model, table: pd.DataFrame) -> pd.DataFrame:
     return table.rename(columns={"sample": key}) if key else table.drop(columns="sample")
 
 
-def evaluate(model: Model, samples: Samples) -> dict[str, Any]:
-    """An exact summary of how the model does on labelled samples."""
-    from fedward.evaluation.exact import Results
-    from fedward.evaluation.metrics import summarise
+def evaluate(model: Model, inputs: Inputs) -> dict[str, Any]:
+    """An exact summary of how the model does on labelled samples. It holds no patient id."""
+    from fedward.evaluation.local import describe
 
+    samples = inputs.samples
     if not len(samples):
         raise FedwardError("No labelled sample has usable input, so there is nothing to evaluate.")
-    nobody = samples.take(np.zeros(len(samples), bool))
-    summary = summarise(model.study, Results.of(model.study, model.last, model.intercept, nobody, samples))
+    summary = describe(model, samples.take(np.zeros(len(samples), bool)), samples)
     del summary["cohort"]["training"]
-    return {"study": model.study.name, "run": model.run, "local": True, "privacy": model.privacy} | summary
+    flow = {name: {"counts": found.counts, "exclusions": found.exclusions} for name, found in inputs.findings.items()}
+    known = {"study": model.study.name, "run": model.run, "local": True, "privacy": model.privacy}
+    return known | {"threshold": model.threshold, "flow": flow} | summary

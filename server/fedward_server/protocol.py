@@ -11,7 +11,7 @@ import numpy as np
 from scipy.special import logit
 
 from fedward.errors import Refusal
-from fedward.evaluation import noised
+from fedward.evaluation import convergence, noised
 from fedward.evaluation.exact import Results
 from fedward.models.build import build
 from fedward.models.trained import Model
@@ -106,6 +106,7 @@ class Coordinator:
                 training = self.study.blocks()[block]
                 update = update * fedavg.damping(factor * self.plan.run_noise(block), training, rounds)
                 fedavg.apply(state.arrays, block, update, training, round_=round_, rounds=rounds)
+                convergence.record(state.arrays, self.study, block)
                 state.rounds_done[block] = round_
             sites, spent = {site for *_, sites in means for site in sites}, self._spent(state.rounds_done)
             state.last_round = {"round": round_, "blocks": list(blocks), "sites": sorted(sites)}
@@ -122,7 +123,7 @@ class Coordinator:
         self.state.intercept += noised.intercept_correction(residuals, factor * self.plan[RESIDUALS].noise)
 
     def evaluate(self, *, synthetic: bool) -> None:
-        from fedward.evaluation.metrics import summarise
+        from fedward.evaluation.summary import summarise
 
         state, study = self.state, self.study
         ((bins, factor, sites),) = self._means([self._scoring("bins")], [2 * BIN_COUNT])
@@ -138,11 +139,13 @@ class Coordinator:
             "site_names": state.members,
             "privacy": self._privacy(),
             "epsilon_by_round": self._epsilon_by_round(),
+            "convergence": convergence.distances(state.arrays, study),
             "test": test,
         }
+        threshold = state.summary["threshold"] = self._model().threshold
         if set(state.sites[self.last]) <= set(state.allow_exact) and (exact := self._exact()):
             vector, sites = exact
-            state.summary |= summarise(study, Results.unpack(study, vector)) | {"noised_test": test}
+            state.summary |= summarise(study, Results.unpack(study, vector), threshold) | {"noised_test": test}
             state.summary["privacy"]["outside_epsilon"].append(
                 f"The exact test results and the cohort table, pooled over the {len(sites)} site(s) that were tested. "
                 "Each allowed them. They did not steer the model."
@@ -153,18 +156,21 @@ class Coordinator:
         from fedward.evaluation.report import write_report
 
         state, study = self.state, self.study
-        blocks = {block: build(study, block).load(state.arrays[block]) for block in study.blocks()}
-        model = Model(
-            study, blocks, state.intercept, state.id, state.summary["privacy"], self.assets, self.charter.assets
-        )
-        self._once("model", lambda: model.save(self.folder / "model"))
-        weights, summary = b"".join(map(self._weights, blocks)), json.dumps(state.summary, indent=1)
+        self._once("model", lambda: self._model().save(self.folder / "model"))
+        weights, summary = b"".join(map(self._weights, study.blocks())), json.dumps(state.summary, indent=1)
         request = Request(task="finish", weights=weights, intercept=state.intercept, summary=summary)
         self._once("report", lambda: write_report(self.folder, study, state.summary))
         asked = self.federation.ask([site for site in state.members if site not in state.delivered], request)
         confirmed = {*state.delivered, *self.federation.replies(asked, need=0)}
         state.delivered = [site for site in state.members if site in confirmed]
         state.save(self.folder)
+
+    def _model(self) -> Model:
+        state, study = self.state, self.study
+        blocks = {block: build(study, block).load(state.arrays[block]) for block in study.blocks()}
+        return Model(
+            study, blocks, state.intercept, state.id, state.summary["privacy"], self.assets, self.charter.assets
+        )
 
     def _exact(self) -> tuple[np.ndarray, list[str]] | None:
         """The pooled exact results. They have no noise, so two sums over different sites would give one site's away."""

@@ -1,9 +1,11 @@
 """Exact test results. They are outside epsilon, so they leave a site only if that site allows it.
 
-They travel as one vector that can be summed: a fine histogram of logits by class for each view, and some totals.
+They travel as one vector that can be summed: a fine histogram of logits by class for each view, some totals, and
+bootstrap replicates of four risk bands.
 """
 
 import itertools
+import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -11,6 +13,8 @@ import numpy as np
 import torch
 
 from fedward.data.samples import Samples
+from fedward.evaluation import bootstrap
+from fedward.evaluation.metrics import Scores
 from fedward.models.block import Block
 from fedward.models.fusion import FusionAttention, corrupt
 from fedward.study.schema import Study, VerticalStudy
@@ -23,12 +27,6 @@ _REACH = 12
 _BINS = int(2 * _REACH / RESOLUTION)
 # Totals of attention weights are sent in whole parts of this size.
 _ATTENTION_UNIT = 1 / 128
-
-
-class Scores(NamedTuple):
-    label: np.ndarray
-    logit: np.ndarray
-    count: np.ndarray  # type: ignore[assignment]
 
 
 class View(NamedTuple):
@@ -55,9 +53,17 @@ class Results:
     scores: dict[View, Scores]
     attention: np.ndarray  # [views, modalities]: the sum over samples
     cohort: np.ndarray  # [training and test, COHORT]
+    replicates: np.ndarray  # bootstrap.POOLED
+
+    @property
+    def whole(self) -> Scores:
+        return next(iter(self.scores.values()))
 
     @classmethod
-    def of(cls, study: Study, model: Block, intercept: float, train: Samples, test: Samples) -> Self:
+    def of(
+        cls, study: Study, model: Block, intercept: float, train: Samples, test: Samples, *, seed: int | None = None
+    ) -> Self:
+        """Results that are to be pooled need a secret `seed` for their replicates."""
         scores, attention = {}, []
         for view in views(study):
             shown = _show(view, _modalities(study), test)
@@ -67,29 +73,38 @@ class Results:
                 attention.append(scorer.weights_by_modality(shown.rows).sum(axis=0))
             scores[view] = Scores(shown.label, scorer.logits(shown) + intercept, np.ones(len(shown)))
         cohort = [[part.keys["patient_id"].nunique(), len(part), part.label.sum()] for part in (train, test)]
-        return cls(scores, np.reshape(attention, (len(scores), len(_modalities(study)))), np.array(cohort))
+        replicates = np.zeros(bootstrap.POOLED)
+        if seed is not None:
+            replicates = bootstrap.band_replicates(scores[views(study)[0]], test.patients(), study.event_rate, seed)
+        return cls(scores, np.reshape(attention, (len(scores), len(_modalities(study)))), np.array(cohort), replicates)
 
     def pack(self) -> np.ndarray:
         histograms = []
         for label, logit, count in self.scores.values():
             cell = np.clip((np.nan_to_num(logit) + _REACH) / RESOLUTION, 0, _BINS - 1).astype(int)
             histograms.append(np.bincount(cell + _BINS * label.astype(int), count, 2 * _BINS))
-        return np.concatenate([*histograms, self.attention.ravel() / _ATTENTION_UNIT, self.cohort.ravel()])
+        totals = self.attention / _ATTENTION_UNIT, self.cohort, self.replicates
+        return np.concatenate([*histograms, *(total.ravel() for total in totals)])
 
     @staticmethod
     def packed_length(study: Study) -> int:
-        return len(views(study)) * (2 * _BINS + len(_modalities(study))) + 2 * len(COHORT)
+        return sum(map(math.prod, _shapes(study)))
 
     @classmethod
     def unpack(cls, study: Study, vector: np.ndarray) -> Self:
-        shown = views(study)
-        histograms, attention, cohort = np.split(vector, [len(shown) * 2 * _BINS, len(vector) - 2 * len(COHORT)])
+        shapes = _shapes(study)
+        parts = np.split(vector, np.cumsum([math.prod(shape) for shape in shapes[:-1]]))
+        histograms, attention, cohort, replicates = map(np.reshape, parts, shapes)
         scores = {}
-        for view, histogram in zip(shown, histograms.reshape(-1, 2, _BINS), strict=True):
+        for view, histogram in zip(views(study), histograms, strict=True):
             label, cell = np.nonzero(histogram > 0)
             scores[view] = Scores(label, (cell + 0.5) * RESOLUTION - _REACH, histogram[label, cell])
-        attention = attention.reshape(len(shown), len(_modalities(study))) * _ATTENTION_UNIT
-        return cls(scores, attention, cohort.reshape(2, -1))
+        return cls(scores, attention * _ATTENTION_UNIT, cohort, replicates)
+
+
+def _shapes(study: Study) -> list[tuple[int, ...]]:
+    count = len(views(study))
+    return [(count, 2, _BINS), (count, len(_modalities(study))), (2, len(COHORT)), bootstrap.POOLED]
 
 
 def _modalities(study: Study) -> list[str]:
@@ -97,7 +112,7 @@ def _modalities(study: Study) -> list[str]:
 
 
 def _show(view: View, modalities: list[str], samples: Samples) -> Samples:
-    if not modalities:
+    if not modalities or (view.kept == tuple(modalities) and not view.corrupted):
         return samples
     rows = samples.rows * np.isin(modalities, view.kept)[:, None]
     if view.corrupted:

@@ -1,74 +1,138 @@
-"""From exact results to the figures of summary.json."""
+"""Metrics and curves from scores. They work on tallies, so a thousand bootstrap replicates cost one pass."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import expit
-from sklearn import metrics
 
-from fedward.evaluation.exact import COHORT, Results, Scores
-from fedward.study.schema import Study, VerticalStudy
-
+NAMES = {
+    "auroc": "AUROC",
+    "auprc": "AUPRC",
+    "sensitivity": "Sensitivity",
+    "specificity": "Specificity",
+    "precision": "Precision",
+    "npv": "Negative predictive value",
+    "accuracy": "Accuracy",
+    "balanced_accuracy": "Balanced accuracy",
+    "f1": "F1",
+    "mcc": "Matthews correlation",
+    "brier": "Brier score",
+    "ece": "Expected calibration error",
+}
+ONE_OUTCOME = "the test set does not have both outcomes"
 _CALIBRATION_BINS = 10
 _CURVE_POINTS = 200
+_RISK_BINS = 25
 
 
-def summarise(study: Study, results: Results) -> dict[str, Any]:
-    """`test`, `cohort`, and for a vertical study `views`."""
-    whole = next(iter(results.scores.values()))
-    summary: dict[str, Any] = {
-        "test": {"exact": True, **measure(whole, study.event_rate), **curves(whole)},
-        "cohort": {
-            part: dict(zip(COHORT, map(int, counts), strict=True))
-            for part, counts in zip(("training", "test"), results.cohort, strict=True)
-        },
-    }
-    if isinstance(study, VerticalStudy):
-        summary["views"] = [
-            view._asdict()
-            | measure(scores, study.event_rate)
-            | {"attention": dict(zip(study.modalities, (total / max(scores.count.sum(), 1)).tolist(), strict=True))}
-            for (view, scores), total in zip(results.scores.items(), results.attention, strict=True)
-        ]
-    return summary
+class Scores(NamedTuple):
+    label: np.ndarray
+    logit: np.ndarray
+    count: np.ndarray  # type: ignore[assignment]
+
+
+def tally(scores: Scores) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct risks, rising, and the samples at each: [without and with the event, risks]."""
+    logits, level = np.unique(scores.logit, return_inverse=True)
+    cell = level + len(logits) * scores.label.astype(int)
+    return expit(logits), np.bincount(cell, scores.count, 2 * len(logits)).reshape(2, -1)
 
 
 def measure(scores: Scores, threshold: float) -> dict[str, Any]:
-    label, logit, count = scores
-    if len(set(label)) < 2:
-        return {"auroc": None, "note": "the test set does not have both outcomes"}
-    risk = expit(logit)
-    tn, fp, fn, tp = metrics.confusion_matrix(label, risk >= threshold, sample_weight=count).ravel().tolist()
-    total, predicted, observed = _calibration(scores)
+    """Each metric of NAMES, None where it is not defined, and the confusion matrix."""
+    if len(set(scores.label)) < 2:
+        return {"auroc": None, "note": ONE_OUTCOME}
+    risk, counts = tally(scores)
+    cells = confusion(counts, flagged(risk, threshold))
+    found = {name: defined(value) for name, value in of_tallies(risk, counts, threshold).items()}
+    return found | {"confusion": {name: round(float(count)) for name, count in cells.items()}}
+
+
+def of_tallies(risk: np.ndarray, counts: np.ndarray, threshold: float) -> dict[str, np.ndarray]:
+    """Each metric for each tally of `counts`, [..., 2, risks]. NaN where it is not defined."""
+    without, events, total = counts[..., 0, :], counts[..., 1, :], counts.sum(axis=(-2, -1))
+    false, true = _at_or_above(counts)
+    _, predicted, observed = _calibration(risk, counts)
     return {
-        "auroc": float(metrics.roc_auc_score(label, logit, sample_weight=count)),
-        "auprc": float(metrics.average_precision_score(label, logit, sample_weight=count)),
-        "brier": float(metrics.brier_score_loss(label, risk, sample_weight=count)),
-        "ece": float(np.average(np.abs(predicted - observed), weights=total)),
-        "sensitivity": tp / (tp + fn),
-        "specificity": tn / (tn + fp),
-        "precision": tp / (tp + fp) if tp + fp else None,
-        "f1": 2 * tp / (2 * tp + fp + fn),
-        "confusion": {"tp": int(tp), "fp": int(fp), "fn": int(fn), "tn": int(tn)},
+        "auroc": auroc(counts),
+        "auprc": _ratio((events * np.nan_to_num(_ratio(true, true + false))).sum(-1), events.sum(-1)),
+        **of_confusion(**confusion(counts, flagged(risk, threshold))),
+        "brier": _ratio(without @ risk**2 + events @ (1 - risk) ** 2, total),
+        "ece": _ratio(np.abs(predicted - observed).sum(-1), total),
+    }
+
+
+def auroc(counts: np.ndarray) -> np.ndarray:
+    without, events = counts[..., 0, :], counts[..., 1, :]
+    return _ratio((events * (without.cumsum(-1) - without / 2)).sum(-1), without.sum(-1) * events.sum(-1))
+
+
+def flagged(risk: np.ndarray, threshold: float) -> np.ndarray:
+    """A risk that is at the threshold but for rounding is flagged."""
+    return risk >= threshold * (1 - 1e-12)
+
+
+def confusion(counts: np.ndarray, flags: np.ndarray) -> dict[str, np.ndarray]:
+    high, low = counts[..., flags].sum(-1), counts[..., ~flags].sum(-1)
+    return {"tp": high[..., 1], "fp": high[..., 0], "fn": low[..., 1], "tn": low[..., 0]}
+
+
+def of_confusion(tp: np.ndarray, fp: np.ndarray, fn: np.ndarray, tn: np.ndarray) -> dict[str, np.ndarray]:
+    sensitivity, specificity = _ratio(tp, tp + fn), _ratio(tn, tn + fp)
+    return {
+        "sensitivity": sensitivity,
+        "specificity": specificity,
+        "precision": _ratio(tp, tp + fp),
+        "npv": _ratio(tn, tn + fn),
+        "accuracy": _ratio(tp + tn, tp + fp + fn + tn),
+        "balanced_accuracy": (sensitivity + specificity) / 2,
+        "f1": _ratio(2 * tp, 2 * tp + fp + fn),
+        "mcc": _ratio(tp * tn - fp * fn, np.sqrt((tp + fp) * (tp + fn) * (tn + fp) * (tn + fn))),
     }
 
 
 def curves(scores: Scores) -> dict[str, Any]:
     if len(set(scores.label)) < 2:
         return {}
-    fpr, tpr, _ = metrics.roc_curve(scores.label, scores.logit, sample_weight=scores.count)
-    kept = np.unique(np.linspace(0, len(fpr) - 1, _CURVE_POINTS).round().astype(int))
-    total, predicted, observed = _calibration(scores)
-    return {
-        "roc": {"fpr": fpr[kept].round(4).tolist(), "tpr": tpr[kept].round(4).tolist()},
-        "calibration": {"predicted": predicted.tolist(), "observed": observed.tolist(), "count": total.tolist()},
-    }
-
-
-def _calibration(scores: Scores) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Samples, mean risk and event rate in each tenth of risk that is not empty."""
-    risk = expit(scores.logit)
-    band = np.minimum(risk * _CALIBRATION_BINS, _CALIBRATION_BINS - 1).astype(int)
-    total, predicted, observed = (np.bincount(band, scores.count * value) for value in (1, risk, scores.label))
+    risk, counts = tally(scores)
+    false, true = _at_or_above(counts)
+    kept = np.unique(np.linspace(0, len(risk) - 1, _CURVE_POINTS).round().astype(int))[::-1]
+    total, predicted, observed = _calibration(risk, counts)
     used = total > 0
-    return total[used], predicted[used] / total[used], observed[used] / total[used]
+    cuts = np.arange(1, 100) / 100
+    first = np.searchsorted(risk, cuts)
+    gain, harm = np.append(true, 0)[first], np.append(false, 0)[first]
+    edges = np.linspace(0, np.ceil(risk[-1] * 10) / 10, _RISK_BINS + 1)
+    found = {
+        "roc": {"fpr": np.append(0, false[kept] / false[0]), "tpr": np.append(0, true[kept] / true[0])},
+        "precision_recall": {"recall": true[kept] / true[0], "precision": (true / (true + false))[kept]},
+        "calibration": {
+            "predicted": predicted[used] / total[used],
+            "observed": observed[used] / total[used],
+            "count": total[used],
+        },
+        "decision": {"threshold": cuts, "net_benefit": (gain - harm * cuts / (1 - cuts)) / counts.sum()},
+        "risks": {"edges": edges, "counts": np.array([np.histogram(risk, edges, weights=row)[0] for row in counts])},
+    }
+    rounded = {name: {key: part.round(4).tolist() for key, part in curve.items()} for name, curve in found.items()}
+    return rounded | {"event_rate": float(true[0] / counts.sum())}
+
+
+def defined(value: Any) -> float | None:
+    return float(value) if np.isfinite(value) else None
+
+
+def _at_or_above(counts: np.ndarray) -> np.ndarray:
+    """False and true positives with each risk as the threshold."""
+    return np.moveaxis(counts[..., ::-1].cumsum(-1)[..., ::-1], -2, 0)
+
+
+def _calibration(risk: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Samples, expected events and events in each tenth of risk."""
+    band = np.eye(_CALIBRATION_BINS)[np.minimum(risk * _CALIBRATION_BINS, _CALIBRATION_BINS - 1).astype(int)]
+    total = counts.sum(-2)
+    return total @ band, (total * risk) @ band, counts[..., 1, :] @ band
+
+
+def _ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
+    return part / np.where(whole == 0, np.nan, whole)

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from scipy.special import expit, logit, ndtr, ndtri
 
+from fedward.evaluation import metrics
 from fedward.privacy.plan import BINS, Plan
 from fedward.privacy.statistics import BIN_COUNT, BIN_EDGES, SLOPE_GAIN
 
@@ -25,18 +26,22 @@ def intercept_correction(residuals: np.ndarray, noise: float) -> float:
 def from_bins(bins: np.ndarray, noise: float, patients: float, event_rate: float) -> dict[str, Any]:
     """Test metrics from the mean bins. The interval covers both the noise and the sampling of about `patients`."""
     bins = bins.reshape(2, BIN_COUNT)
-    low, high = _interval(bins, noise, patients)
+    draws = _draws(bins, noise, patients)
+    low, high = _interval(_auroc(draws))
     if high - low > WIDEST_INTERVAL or bins.sum(axis=1).min() <= 3 * noise * BIN_COUNT**0.5:
         return {"exact": False, "auroc": None, "note": TOO_FEW}
     mass = bins.clip(min=0)
     flagged = mass[:, ::-1].cumsum(axis=1) / mass.sum(axis=1, keepdims=True)
     edges = expit(BIN_EDGES + logit(event_rate))
+    flags = np.arange(BIN_COUNT) >= BIN_COUNT // 2
+    found, drawn = (metrics.of_confusion(**metrics.confusion(each, flags)) for each in (mass, draws.clip(min=0)))
     return {
         "exact": False,
+        "threshold": event_rate,
         "auroc": float(_auroc(bins).clip(0, 1)),
         "auroc_interval": [max(low, 0.0), min(high, 1.0)],
-        "sensitivity": float(flagged[1, BIN_COUNT // 2 - 1]),
-        "specificity": float(1 - flagged[0, BIN_COUNT // 2 - 1]),
+        **{name: metrics.defined(value) for name, value in found.items()},
+        **{f"{name}_interval": _interval(values) for name, values in drawn.items() if np.isfinite(found[name])},
         "roc": {"fpr": [0.0, *flagged[0].tolist()], "tpr": [0.0, *flagged[1].tolist()]},
         "bands": [
             {"from": start, "to": end, "observed": float(cell[1] / cell.sum()) if cell.sum() > 5 * noise else None}
@@ -51,20 +56,19 @@ def forecast(plan: Plan, *, patients: int, sites: int, test_share: float, event_
     edges = np.array([-np.inf, *BIN_EDGES, np.inf])
     bins = np.diff(ndtr(edges / gap + np.array([[gap / 2], [-gap / 2]]))) * [[1 - event_rate], [event_rate]]
     tested = max(patients * test_share, 1)
-    low, high = _interval(bins, plan[BINS].noise * sites**0.5 / tested, tested)
+    low, high = _interval(_auroc(_draws(bins, plan[BINS].noise * sites**0.5 / tested, tested)))
     return min(high - low, 1.0)
 
 
-def _interval(bins: np.ndarray, noise: float, patients: float) -> tuple[float, float]:
+def _draws(bins: np.ndarray, noise: float, patients: float) -> np.ndarray:
     mass = bins.clip(min=0)
     spread = np.sqrt(noise**2 + mass * mass.sum() / max(patients, 1))
-    low, high = np.quantile(
-        _auroc(np.random.default_rng(0).normal(bins, spread, (_DRAWS, *bins.shape))), [0.025, 0.975]
-    )
-    return float(low), float(high)
+    return np.random.default_rng(0).normal(bins, spread, (_DRAWS, *bins.shape))
+
+
+def _interval(values: np.ndarray) -> list[float]:
+    return np.nanquantile(values, [0.025, 0.975]).tolist()
 
 
 def _auroc(bins: np.ndarray) -> np.ndarray:
-    without, with_event = bins[..., 0, :], bins[..., 1, :]
-    pairs = without.sum(-1) * with_event.sum(-1)
-    return (with_event * (without.cumsum(-1) - without / 2)).sum(-1) / np.where(pairs == 0, np.inf, pairs)
+    return np.nan_to_num(metrics.auroc(bins))

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import threading
 from collections.abc import Callable
 from functools import cache
 from importlib.resources import files
@@ -11,6 +12,7 @@ import jinja2
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 
 COLOURS = ("#1f5f99", "#c8601a", "#2c8558", "#8a4f9e", "#55616e")
 # A user's dollar signs are not mathematics, and the browser draws the text.
@@ -20,10 +22,12 @@ _STYLE: Any = {
     "svg.hashsalt": "fedward",
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "axes.prop_cycle": matplotlib.rcsetup.cycler("color", COLOURS),
+    "axes.prop_cycle": cycler("color", COLOURS),
     "legend.frameon": False,
     "legend.fontsize": 9,
 }
+# Matplotlib's settings are global, and a client serves each study in a thread.
+_DRAWING = threading.Lock()
 
 
 def render(template: str, **values: Any) -> str:
@@ -33,7 +37,7 @@ def render(template: str, **values: Any) -> str:
 
 def plot(draw: Callable[..., object], *values: Any, size: tuple[float, float] = (4.2, 3.6), fit: bool = True) -> str:
     """The `src` of an image of `draw(axes, *values)`. With `fit` off it is quicker, and tick labels must be short."""
-    with matplotlib.rc_context(_STYLE):
+    with _DRAWING, matplotlib.rc_context(_STYLE):
         figure = Figure(figsize=size, layout="constrained" if fit else None)
         axes: Axes = figure.subplots()
         if not fit:

@@ -36,6 +36,11 @@ class Model:
     def last(self) -> Block:
         return list(self.blocks.values())[-1]
 
+    @property
+    def threshold(self) -> float:
+        """A risk of this or more is flagged."""
+        return self.study.event_rate
+
     def save(self, folder: Path) -> None:
         for name in self.asset_digests:
             target = folder / "assets" / name
@@ -52,7 +57,7 @@ class Model:
             "intended_use": f"{self.study.intended_use} {NOT_A_DEVICE}",
             "label_rule": label_rule(self.study),
             "intercept": self.intercept,
-            "threshold": self.study.event_rate,
+            "threshold": self.threshold,
             "privacy": self.privacy,
             "assets": self.asset_digests,
             "study": self.study.model_dump(mode="json"),

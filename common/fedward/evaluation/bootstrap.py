@@ -1,0 +1,80 @@
+"""95% intervals from the Poisson bootstrap: in a replicate, each patient counts a Poisson(1) number of times."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+from scipy import sparse
+from scipy.special import expit, logit
+
+from fedward.evaluation.metrics import Scores, flagged, of_tallies, tally
+from fedward.privacy.statistics import BIN_COUNT, BIN_EDGES
+
+REPLICATES = 1000
+# What travels in the exact sum: this many replicates of the four risk bands by outcome.
+POOLED = (200, 2, BIN_COUNT)
+# Fewer patients than this give no honest interval, and their replicates could be taken apart into each one's bands.
+FEWEST_PATIENTS = 10
+_LEVELS = 1024
+_DRAWS_AT_ONCE = 2_000_000
+
+Intervals = dict[str, list[float]]
+
+
+def intervals(scores: Scores, patient: np.ndarray, threshold: float, *, replicates: int = REPLICATES) -> Intervals:
+    """`NAME_interval` for each metric. `patient` numbers each sample's patient from 0."""
+    if patient.max() + 1 < FEWEST_PATIENTS:
+        return {}
+    logits, level = np.unique(scores.logit, return_inverse=True)
+    if len(logits) > _LEVELS:  # neighbouring scores are merged, but never across the threshold
+        merged = level * _LEVELS // len(logits) + flagged(expit(scores.logit), threshold)
+        level = np.unique(merged, return_inverse=True)[1]
+    risk = np.bincount(level, expit(scores.logit)) / np.bincount(level)
+    drawn = _resample(scores, level, len(risk), patient, replicates, np.random.default_rng(0))
+    return _percentiles(of_tallies(risk, counts, threshold) for counts in drawn)
+
+
+def band_replicates(scores: Scores, patient: np.ndarray, event_rate: float, seed: int) -> np.ndarray:
+    """A site's part of the pooled bootstrap. `seed` must be secret, and the same if the question is asked again.
+
+    Beyond the histogram, the sum over sites shows how the eight counts vary together: how often the samples of one
+    patient share a band and outcome. A small site resamples its samples one by one, which shows nothing of that.
+    """
+    if not len(patient):
+        return np.zeros(POOLED)
+    unit = patient if patient.max() + 1 >= FEWEST_PATIENTS else np.arange(len(patient))
+    band = _band(expit(scores.logit), event_rate)
+    return np.concatenate([*_resample(scores, band, BIN_COUNT, unit, POOLED[0], np.random.default_rng(seed))])
+
+
+def pooled_intervals(scores: Scores, replicates: np.ndarray, event_rate: float, threshold: float) -> Intervals:
+    """Each band's count comes from the sites' replicates. Within a band, samples are reweighted one by one."""
+    risk, counts = tally(scores)
+    band = _band(risk, event_rate)
+    drawn = np.random.default_rng(0).gamma(counts, size=(len(replicates), *counts.shape))
+    scale = replicates / np.maximum(drawn @ np.eye(BIN_COUNT)[band], 1e-300)
+    return _percentiles([of_tallies(risk, drawn * scale[..., band], threshold)])
+
+
+def _band(risk: np.ndarray, event_rate: float) -> np.ndarray:
+    return np.searchsorted(expit(BIN_EDGES + logit(event_rate)), risk, side="right")
+
+
+def _resample(
+    scores: Scores, level: np.ndarray, levels: int, unit: np.ndarray, replicates: int, random: np.random.Generator
+) -> Iterator[np.ndarray]:
+    """Tallies, [some replicates, 2, levels], a batch at a time."""
+    units = int(unit.max()) + 1
+    own = sparse.csr_array((scores.count, (unit, level + levels * scores.label.astype(int))), (units, 2 * levels))
+    batch = max(1, _DRAWS_AT_ONCE // units)
+    for start in range(0, replicates, batch):
+        yield (random.poisson(1, (min(batch, replicates - start), units)) @ own).reshape(-1, 2, levels)
+
+
+def _percentiles(batches: Iterable[dict[str, np.ndarray]]) -> Intervals:
+    """A metric gets no interval if more than a twentieth of the replicates leave it undefined."""
+    parts, found = list(batches), {}
+    for name in parts[0]:
+        values = np.concatenate([part[name] for part in parts])
+        if np.isfinite(values).mean() >= 0.95:
+            found[f"{name}_interval"] = np.quantile(values[np.isfinite(values)], [0.025, 0.975]).tolist()
+    return found

@@ -1,0 +1,45 @@
+"""How the model settled, from each round's weights alone. They are public, so this costs no budget.
+
+The size of an update says little, since most of it is noise. So each round's model scores the same made-up inputs.
+"""
+
+import numpy as np
+import torch
+
+from fedward.models.build import build
+from fedward.models.fusion import EVIDENCE
+from fedward.study.schema import FUSION, HorizontalStudy, Study
+
+_PROBES = 32
+
+
+@torch.no_grad()
+def record(arrays: dict[str, np.ndarray], study: Study, block: str) -> None:
+    """Add the block's present logits to a checkpoint's arrays."""
+    model = build(study, block).load(arrays[block]).eval()
+    logits = model(torch.tensor(_probes(study, block), dtype=torch.float32)).numpy()
+    arrays[f"{block}/probes"] = np.vstack([*arrays.get(f"{block}/probes", ()), logits])
+
+
+def distances(arrays: dict[str, np.ndarray], study: Study) -> dict[str, list[float]]:
+    """For each block and round: how far its logits are from the final ones, as a share of the size of those."""
+    found = {}
+    for block in study.blocks():
+        logits = np.nan_to_num(arrays.get(f"{block}/probes", np.zeros((1, 1))).astype(float))
+        if size := np.linalg.norm(logits[-1]):
+            found[block] = (np.linalg.norm(logits - logits[-1], axis=1) / size).round(4).tolist()
+    return found
+
+
+def _probes(study: Study, block: str) -> np.ndarray:
+    random = np.random.default_rng(0)
+    if isinstance(study, HorizontalStudy):
+        windows = random.normal(size=(_PROBES, study.window, len(study.inputs()) + 1))
+        windows[..., -1] = 1
+        return windows
+    if block == FUSION:
+        evidence = random.random((_PROBES, len(study.modalities), EVIDENCE))
+        evidence[..., 0], evidence[..., 1] = 1, random.normal(size=evidence.shape[:2])
+        return evidence
+    shape = study.modalities[block].shape()
+    return random.normal(size=(_PROBES, *shape)) / np.sqrt(shape[-1])

@@ -1,0 +1,95 @@
+"""What drove each risk. The contributions of a risk's rows add up to its logit.
+
+They describe the model, not the disease: a large contribution is no evidence of a cause.
+"""
+
+import itertools
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pandas as pd
+import torch
+
+from fedward.data.samples import Samples
+from fedward.models.block import Block
+from fedward.models.trained import Model
+from fedward.prediction import Inputs, as_written, offset
+from fedward.study.cohort import TIME, Cohort
+from fedward.study.schema import VerticalStudy
+
+BASELINE = "baseline"
+REMAINDER = "remainder"
+_STEPS = 8
+_BATCH = 512
+# With more than five modalities, this many orders are drawn in place of all of them.
+_ORDERS = 120
+
+
+def explain(model: Model, inputs: Inputs, *, prevalence: float | None = None) -> pd.DataFrame:
+    """For each risk, a row for each `part`: the baseline, then each visit of its window or each of its modalities."""
+    study, samples = model.study, inputs.samples
+    if isinstance(study, VerticalStudy):
+        baseline, parts = _by_modality(model.last, list(study.modalities), samples)
+    else:
+        baseline, parts = _by_visit(model.last, study, inputs)
+    start = pd.DataFrame({"part": BASELINE, "contribution": baseline + offset(model, prevalence)})
+    table = pd.concat([start, parts]).sort_index(kind="stable")
+    keys = samples.keys.iloc[table.index].reset_index(drop=True)
+    return as_written(model, keys.join(table.reset_index(drop=True))).round(6)
+
+
+def _by_visit(block: Block, study: Cohort, inputs: Inputs) -> tuple[np.ndarray, pd.DataFrame]:
+    """Integrated gradients, from as many visits with every feature at the study's centre."""
+    samples = inputs.samples
+    assert samples.window is not None
+    widths = [len(feature.levels) if feature.kind == "category" else 1 for feature in study.features.values()]
+    shares = np.zeros((*samples.window.shape, len(widths)), np.float32)
+    for start in range(0, len(samples), _BATCH):
+        for rows, x in block.eval().groups(block.tensor(samples.inputs(slice(start, start + _BATCH)))):
+            found = np.add.reduceat(_integrate(block, x), np.cumsum(widths) - widths, axis=2)
+            shares[start + rows.cpu().numpy(), -x.shape[1] :] = found
+    baseline = block.logits(replace(samples, rows=np.zeros_like(samples.rows)))
+    sample, place = np.nonzero(samples.window >= 0)
+    visits = pd.DataFrame(shares[sample, place], sample, [f"from_{name}" for name in study.features], float)
+    visits.insert(0, "contribution", visits.sum(axis=1))
+    visits.insert(0, "part", _dates(inputs)[samples.window[sample, place]])
+    missed = block.logits(samples) - baseline - shares.sum(axis=(1, 2), dtype=float)
+    return baseline, pd.concat([visits, pd.DataFrame({"part": REMAINDER, "contribution": missed})])
+
+
+def _integrate(block: Block, x: torch.Tensor) -> np.ndarray:
+    """Gauss-Legendre quadrature along the line from the centre. The last column marks real visits, and stays."""
+    features, total = x[..., :-1], torch.zeros_like(x[..., :-1])
+    for node, weight in zip(*np.polynomial.legendre.leggauss(_STEPS), strict=True):
+        point = (features * float(node + 1) / 2).requires_grad_()
+        total += float(weight) / 2 * torch.autograd.grad(block(torch.cat([point, x[..., -1:]], 2)).sum(), point)[0]
+    return (total * features).cpu().numpy()
+
+
+def _dates(inputs: Inputs) -> np.ndarray:
+    """The date of each row. Every visit is either scored or listed as unscored, and both keep the rows' order."""
+    assert inputs.samples.window is not None
+    scored = np.isin(np.arange(len(inputs.samples.rows)), inputs.samples.window[:, -1])
+    dates = np.empty(len(scored), object)
+    dates[scored], dates[~scored] = inputs.samples.keys[TIME], inputs.unscored[TIME]
+    return dates
+
+
+def _by_modality(block: Block, names: list[str], samples: Samples) -> tuple[np.ndarray, pd.DataFrame]:
+    """Shapley values: what a modality adds to the logit, averaged over the orders in which they could arrive."""
+
+    @cache
+    def logits(kept: frozenset[int]) -> np.ndarray:
+        return block.logits(replace(samples, rows=samples.rows * np.isin(range(len(names)), list(kept))[:, None]))
+
+    orders = list(itertools.islice(itertools.permutations(range(len(names))), _ORDERS + 1))
+    if len(orders) > _ORDERS:
+        orders = np.random.default_rng(0).permuted([range(len(names))] * _ORDERS, axis=1).tolist()
+    shares = np.zeros((len(samples), len(names)))
+    for order in orders:
+        for place, modality in enumerate(order):
+            shares[:, modality] += logits(frozenset(order[: place + 1])) - logits(frozenset(order[:place]))
+    sample, which = np.nonzero(samples.rows[..., 0] > 0)
+    parts = {"part": np.array(names)[which], "contribution": shares[sample, which] / len(orders)}
+    return logits(frozenset()), pd.DataFrame(parts, sample)

@@ -1,0 +1,149 @@
+"""fedward from Python. The commands of the same names call these functions.
+
+Bad input raises `FedwardError`, whose text names the cause.
+"""
+
+import json
+import os
+from collections import abc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, TypeAlias
+
+import pandas as pd
+
+from fedward import explanation, prediction
+from fedward.data.sources import VISITS
+from fedward.errors import FedwardError
+from fedward.models.trained import Model
+from fedward.study import load
+from fedward.study.mapping import Mapping, load_mapping
+from fedward.study.schema import Study, VerticalStudy
+from fedward_deploy import simulate as simulation
+
+__all__ = [
+    "FedwardError",
+    "Model",
+    "Prediction",
+    "Study",
+    "evaluate",
+    "load_model",
+    "load_study",
+    "predict",
+    "simulate",
+]
+
+PathLike = str | os.PathLike[str]
+# A file or a folder as the commands take it, a visit table, or tables by the names of their files.
+Data: TypeAlias = PathLike | pd.DataFrame | abc.Mapping[str, pd.DataFrame]
+# A mapping file, or its content.
+Columns = PathLike | dict[str, Any] | None
+# What a mapping says about files, which a DataFrame has left behind.
+_FILE_SETTINGS = {"encoding", "separator", "sheet", "header_rows", "file"}
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """`risks` has a row for each sample that was scored, and `unscored` gives the reason for each of the rest."""
+
+    risks: pd.DataFrame
+    unscored: pd.DataFrame
+    notes: list[str]
+    explanation: pd.DataFrame | None
+
+
+def load_study(study: PathLike, settings: abc.Mapping[str, Any] | None = None) -> Study:
+    """A preset or a study file. `settings` are as for `--set`: {"privacy.epsilon": 1}."""
+    return load.load_study(os.fspath(study), [f"{key}={json.dumps(value)}" for key, value in (settings or {}).items()])
+
+
+def simulate(
+    study: Study,
+    data: Data,
+    out: PathLike,
+    *,
+    mapping: Columns = None,
+    sites: int | None = None,
+    rounds: int | None = None,
+    alpha: float = 0.5,
+    site_column: str | None = None,
+    seed: int = 0,
+    synthetic: bool = False,
+) -> dict[str, Any]:
+    """Train across simulated sites in real processes, and return the summary. `out` gets the model and the report."""
+    if (sites is not None and sites < 1) or alpha <= 0 or seed < 0:
+        raise FedwardError("`sites` and `alpha` must be above 0, and `seed` must not be negative.")
+    layout = simulation.Layout(sites=sites, alpha=alpha, site_column=site_column, seed=seed)
+    study = simulation.with_rounds(study, rounds)
+    with _as_files(study, data, mapping) as (path, columns):
+        return simulation.simulate(study, path, Path(out), mapping=columns, layout=layout, synthetic=synthetic)
+
+
+def load_model(folder: PathLike) -> Model:
+    """A model folder, or the folder of a run that holds one."""
+    return Model.load(Path(folder))
+
+
+def predict(
+    model: Model, data: Data, *, mapping: Columns = None, prevalence: float | None = None, explain: bool = False
+) -> Prediction:
+    """A risk for each visit or sample. `prevalence` is the event rate among these patients, if it differs."""
+    if prevalence is not None and not 0 < prevalence < 1:
+        raise FedwardError(f"A prevalence is between 0 and 1, and {prevalence} is not.")
+    with _as_files(model.study, data, mapping) as files:
+        inputs = prediction.read_inputs(model, *files, labelled=False)
+    return Prediction(
+        risks=prediction.risks(model, inputs.samples, prevalence=prevalence),
+        unscored=prediction.as_written(model, inputs.unscored),
+        notes=[note for findings in inputs.findings.values() for note in findings.notes],
+        explanation=explanation.explain(model, inputs, prevalence=prevalence) if explain else None,
+    )
+
+
+def evaluate(model: Model, data: Data, out: PathLike | None = None, *, mapping: Columns = None) -> dict[str, Any]:
+    """Test a model on labelled data, and return the exact summary. `out` gets it too, with the report."""
+    from fedward.evaluation.report import write_report
+
+    if out is not None and Path(out, "model").exists():
+        raise FedwardError(f"{out} holds the results of a run, which are left as they are. Choose another --out.")
+    with _as_files(model.study, data, mapping) as files:
+        summary = prediction.evaluate(model, prediction.read_inputs(model, *files, labelled=True))
+    if out is not None:
+        write_report(Path(out), model.study, summary)
+    return summary
+
+
+@contextmanager
+def _as_files(study: Study, data: Data, mapping: Columns) -> Iterator[tuple[Path, Mapping]]:
+    """DataFrames go through the one table reader, as files in a private folder that is deleted afterwards."""
+    if isinstance(mapping, dict):
+        columns = Mapping.parse(mapping, "mapping")
+    else:
+        columns = load_mapping(None if mapping is None else Path(mapping))
+    if isinstance(data, str | os.PathLike):
+        yield Path(data), columns
+        return
+    if isinstance(data, pd.DataFrame) and isinstance(study, VerticalStudy):
+        raise FedwardError("A vertical study reads one table a modality. Give a dict of DataFrames, or a folder.")
+    tables = {VISITS: data} if isinstance(data, pd.DataFrame) else data
+    kept = columns.model_dump(exclude={**dict.fromkeys(_FILE_SETTINGS, True), "tables": {"__all__": _FILE_SETTINGS}})
+    columns = Mapping.parse(kept, "mapping")
+    with TemporaryDirectory() as folder:
+        for name, table in tables.items():
+            _check_table(study, name, table)
+            named_index, decimal = any(table.index.names), columns.for_table(name).decimal or "."
+            table.to_csv(Path(folder, f"{name}.csv"), index=named_index, decimal=decimal)
+        try:
+            yield Path(folder), columns
+        except FedwardError as error:
+            raise FedwardError(str(error).replace(f"{folder}{os.sep}", "").replace(folder, "the data")) from None
+
+
+def _check_table(study: Study, name: str, table: object) -> None:
+    if not isinstance(table, pd.DataFrame) or Path(name).name != name:
+        raise FedwardError(f"'{name}' must be the plain name of a table, and its value a DataFrame.")
+    if isinstance(study, VerticalStudy) and name in study.modalities and study.modalities[name].kind == "image":
+        raise FedwardError(f"The photographs of '{name}' are read from a folder. Give the path of the data's folder.")
