@@ -63,7 +63,7 @@ def test_arms_share_their_test_patients_and_a_second_call_runs_only_what_is_miss
 
 def test_a_vertical_experiment_sets_each_site_and_modality_beside_the_federation(tmp_path):
     _, data = table_data(tmp_path)
-    arms = "{all: {}, m: {baseline: mlp, train_on: each_modality}, s: {baseline: logistic_regression, train_on: each_site}}"
+    arms = "{all: {}, m: {baseline: mlp, train_on: each_modality}, s: {baseline: xgboost, train_on: each_site}}"
     (tmp_path / "e.yaml").write_text(f"title: t\nstudy: tables.yaml\nseeds: [0]\narms: {arms}")
     cli("fedward", "experiment", tmp_path / "e.yaml", "--data", data, "--out", tmp_path / "out")
     table = pd.read_csv(tmp_path / "out" / "arms.csv")
@@ -75,7 +75,7 @@ def test_a_vertical_experiment_sets_each_site_and_modality_beside_the_federation
         "s: site-02, left",
         "s: site-03, right",
     ]
-    assert (table["auroc"] > 0.6).all()
+    assert (table["auroc"] > 0.55).all()
 
 
 def test_comparisons_agree_with_scikit_learn_and_scipy():

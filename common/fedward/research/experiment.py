@@ -20,8 +20,8 @@ MAX_ARMS = 200
 class Arm(Settings):
     """A federated run, or a `baseline` without privacy on the first arm's splits."""
 
-    set: dict[str, Any] = {}
-    grid: dict[str, list[Any]] = {}
+    set: dict[str, Any] = Field({})
+    grid: dict[str, list[Any]] = Field({})
     # Take the model, training and privacy from this preset, and the cohort and its split from the experiment's study.
     recipe: str | None = None
     baseline: Method | None = None
@@ -43,7 +43,7 @@ class Scale(Settings):
     sites: int | None = Field(None, ge=1)
     # Of the synthetic cohort.
     patients: int | None = Field(None, ge=1)
-    set: dict[str, Any] = {}
+    set: dict[str, Any] = Field({})
 
 
 class Experiment(Scale):
