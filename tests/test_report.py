@@ -159,6 +159,17 @@ def test_without_consent_the_coordinators_report_is_all_inside_epsilon(vertical)
     assert ["views" in own(site) for site in sites] == [False, False, True]
 
 
+def test_the_label_site_ranks_each_sites_evidence_on_the_test_patients_that_it_holds(vertical):
+    sites = vertical[2]
+    rows, views = {row["site"]: row for row in by_site(sites)}, own(sites[2])["views"]
+    assert rows.keys() == {"site-01: left", "site-02: left", "site-03: right", "site-03"}
+    assert rows["site-01: left"]["samples"] == own(sites[0])["encoders"]["left"]["test_samples"]
+    (right,) = (view for view in views if view["kept"] == ["right"])
+    assert [rows[name]["auroc"] for name in ("site-03", "site-03: right")] == pytest.approx(
+        [views[0]["auroc"], right["auroc"]]
+    )
+
+
 def test_a_sites_subgroups_and_rank_are_those_of_its_own_test_patients(exact):
     network, folder, sites = exact
     model, aurocs = Model.load(folder), {}

@@ -23,6 +23,7 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import pandas as pd
 
 from fedward.crypto import sums
 from fedward.data.samples import Samples
@@ -165,7 +166,8 @@ def _report(run: SiteRun, model: Model, summary: str) -> None:
     own = [block for block in model.blocks if run.identity.name in run.charter.sites_of(block)]
     try:
         held = {block: Samples.load(path) for block in own if (path := run.samples_file(block)).exists()}
-        write_site_report(run.results, model, run.identity.name, held, json.loads(summary))
+        shared = pd.read_parquet(path) if (path := run.stage("") / "shared.parquet").exists() else None
+        write_site_report(run.results, model, run.identity.name, held, json.loads(summary), shared=shared)
     except OSError:
         raise
     except Exception:

@@ -76,8 +76,7 @@ def simulate(
             for path in filter(Path.is_file, (results / "model").rglob("*")):
                 write_atomic(out / path.relative_to(results), path.read_bytes())
             summary = json.loads((results / "summary.json").read_bytes())
-            if not isinstance(study, VerticalStudy):
-                summary["by_site"] = by_site(out.glob(f"sites/*/runs/{study.name}/{results.name}"))
+            summary["by_site"] = by_site(out.glob(f"sites/*/runs/{study.name}/{results.name}"))
             write_report(out, study, summary)  # it writes the summary last, which marks the end
         else:
             log.info("This simulation is already complete. Another --out starts a new one.")

@@ -10,8 +10,9 @@ from fedward.evaluation.metrics import Scores, flagged, of_tallies, tally
 from fedward.privacy.statistics import BIN_COUNT, BIN_EDGES
 
 REPLICATES = 1000
-# What travels in the exact sum: this many replicates of the four risk bands by outcome.
-POOLED = (200, 2, BIN_COUNT)
+FEW = 200
+# What travels in the exact sum: replicates of the four risk bands by outcome.
+POOLED = (FEW, 2, BIN_COUNT)
 # Fewer patients than this give no honest interval, and their replicates could be taken apart into each one's bands.
 FEWEST_PATIENTS = 10
 _LEVELS = 1024
@@ -20,8 +21,8 @@ _DRAWS_AT_ONCE = 2_000_000
 Intervals = dict[str, list[float]]
 
 
-def intervals(scores: Scores, patient: np.ndarray, threshold: float, *, replicates: int = REPLICATES) -> Intervals:
-    """`NAME_interval` for each metric. `patient` numbers each sample's patient from 0."""
+def intervals(scores: Scores, patient: np.ndarray, threshold: float, *, few: bool = False) -> Intervals:
+    """`NAME_interval` for each metric. `patient` numbers each sample's patient from 0. `few` replicates are quicker."""
     if patient.max() + 1 < FEWEST_PATIENTS:
         return {}
     logits, level = np.unique(scores.logit, return_inverse=True)
@@ -29,7 +30,7 @@ def intervals(scores: Scores, patient: np.ndarray, threshold: float, *, replicat
         merged = level * _LEVELS // len(logits) + flagged(expit(scores.logit), threshold)
         level = np.unique(merged, return_inverse=True)[1]
     risk = np.bincount(level, expit(scores.logit)) / np.bincount(level)
-    drawn = _resample(scores, level, len(risk), patient, replicates, np.random.default_rng(0))
+    drawn = _resample(scores, level, len(risk), patient, FEW if few else REPLICATES, np.random.default_rng(0))
     return _percentiles(of_tallies(risk, counts, threshold) for counts in drawn)
 
 

@@ -9,14 +9,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy.special import expit, log_expit
+import pandas as pd
+from scipy.special import expit, log_expit, logit
 
 from fedward.data.samples import Samples
 from fedward.evaluation import bootstrap
 from fedward.evaluation.exact import Results
-from fedward.evaluation.metrics import Scores, measure
+from fedward.evaluation.metrics import NAMES, Scores, measure
 from fedward.evaluation.plots import DENSITY_EDGES
-from fedward.evaluation.report import SITE_SUMMARY, page_of
+from fedward.evaluation.report import SITE_SUMMARY, page_of, ranked
 from fedward.evaluation.summary import summarise
 from fedward.files import write_atomic
 from fedward.models.fusion import evidence
@@ -24,7 +25,6 @@ from fedward.models.trained import Model
 from fedward.study.cohort import Cohort
 from fedward.study.schema import VerticalStudy
 
-_SUBGROUP_REPLICATES = 200
 # A subgroup with fewer samples of either outcome than this gets counts only.
 FEWEST_OUTCOMES = 5
 _SAMPLES_A_PATIENT = {"1": (1, 1), "2 to 3": (2, 3), "4 to 7": (4, 7), "8 or more": (8, np.inf)}
@@ -40,8 +40,7 @@ def describe(model: Model, train: Samples, test: Samples) -> dict[str, Any]:
     if len(train):
         found["loss"] = {"training": _loss(train.label, model.last.logits(train) + model.intercept)}
     if len(test):
-        certainty = expit(np.abs(scores.logit))
-        found["confidence"] = {"mean": float(certainty.mean()), "deviation": float(certainty.std())}
+        found["confidence"] = _confidence(scores.logit)
         found["loss"] = found.get("loss", {}) | {"test": _loss(scores.label, scores.logit)}
         found["samples_per_patient"] = np.bincount(np.bincount(patient))[1:].tolist()
         found["subgroups"] = [
@@ -61,13 +60,21 @@ def write_site_report(
     pooled: dict[str, Any],
     *,
     closeness: dict[str, Any] | None = None,
+    shared: pd.DataFrame | None = None,
 ) -> None:
-    """A site's own report.html and site.json, from its samples of each block and the coordinator's summary."""
+    """A site's own report.html and site.json, from its samples of each block and the coordinator's summary.
+
+    A label site has `shared`: patient_id, block and site, for the site that gave each patient's evidence.
+    """
     found: dict[str, Any] = {"site": site, "threshold": model.threshold, "closeness": closeness, "encoders": {}}
     for block, samples in held.items():
         test = samples.keys["test"].to_numpy(bool)
         if model.blocks[block] is model.last:
-            found |= describe(model, *(samples.take((test == side) & (samples.label >= 0)) for side in (False, True)))
+            parts = [samples.take((test == side) & (samples.label >= 0)) for side in (False, True)]
+            found |= describe(model, *parts)
+            found["standing"] = _standing(site, found)
+            if shared is not None:
+                found["by_site"] = ranked([found["standing"], *_partners(model, parts[1], shared)])
         elif len(samples):
             rows = evidence(model.blocks[block], samples)
             found["encoders"][block] = {
@@ -83,22 +90,51 @@ def write_site_report(
     write_atomic(folder / "report.html", page, secret=True)
 
 
-def _loss(label: np.ndarray, logit: np.ndarray) -> float:
-    return float(-log_expit(np.where(label == 1, logit, -logit)).mean())
+def _standing(site: str, found: dict[str, Any]) -> dict[str, Any]:
+    """A site's row in the table of sites."""
+    test = {key: found["test"][key] for key in (*NAMES, "auroc_interval") if key in found["test"]}
+    figures = {"loss": found.get("loss", {}).get("test"), "confidence": found.get("confidence")}
+    return {"site": site} | found["cohort"]["test"] | test | figures
+
+
+def _partners(model: Model, test: Samples, shared: pd.DataFrame) -> Iterator[dict[str, Any]]:
+    """How each site's evidence does alone, on the test patients that it holds."""
+    for (site, block), own in shared.groupby(["site", "block"]):
+        place = list(model.blocks).index(block)
+        part = test.take(test.keys["patient_id"].isin(own["patient_id"]).to_numpy() & (test.rows[:, place, 0] > 0))
+        if len(part):
+            logits, patient = part.rows[:, place, 1] + logit(model.study.event_rate), part.patients()
+            scores = Scores(part.label, logits, np.ones(len(part)))
+            found = {
+                "test": measure(scores, model.threshold)
+                | bootstrap.intervals(scores, patient, model.threshold, few=True),
+                "cohort": {"test": _counts(part.label, patient)},
+                "loss": {"test": _loss(part.label, logits)},
+                "confidence": _confidence(logits),
+            }
+            yield _standing(f"{site}: {block}", found)
+
+
+def _counts(label: np.ndarray, patient: np.ndarray) -> dict[str, Any]:
+    return {"patients": int(patient.max()) + 1, "samples": len(label), "events": int(label.sum())}
+
+
+def _loss(label: np.ndarray, logits: np.ndarray) -> float:
+    return float(-log_expit(np.where(label == 1, logits, -logits)).mean())
+
+
+def _confidence(logits: np.ndarray) -> dict[str, float]:
+    likelier = expit(np.abs(logits))
+    return {"mean": float(likelier.mean()), "deviation": float(likelier.std())}
 
 
 def _subgroup(scores: Scores, patient: np.ndarray, chosen: np.ndarray, threshold: float) -> dict[str, Any]:
     part = Scores(*(values[chosen] for values in scores))
-    ids, numbered = np.unique(patient[chosen], return_inverse=True)
-    samples, events = len(part.label), int(part.label.sum())
-    found = {"patients": len(ids), "samples": samples, "events": events, "mean_risk": float(expit(part.logit).mean())}
-    if min(events, samples - events) < FEWEST_OUTCOMES or len(ids) < bootstrap.FEWEST_PATIENTS:
+    numbered = pd.factorize(patient[chosen])[0]
+    found = _counts(part.label, numbered) | {"mean_risk": float(expit(part.logit).mean())}
+    if np.bincount(part.label, minlength=2).min() < FEWEST_OUTCOMES or found["patients"] < bootstrap.FEWEST_PATIENTS:
         return found
-    return (
-        found
-        | measure(part, threshold)
-        | bootstrap.intervals(part, numbered, threshold, replicates=_SUBGROUP_REPLICATES)
-    )
+    return found | measure(part, threshold) | bootstrap.intervals(part, numbered, threshold, few=True)
 
 
 def _subgroups(model: Model, test: Samples) -> Iterator[tuple[str, str, np.ndarray]]:

@@ -37,13 +37,16 @@ def page_of(study: Study, summary: dict[str, Any]) -> str:
 
 def by_site(folders: Iterable[Path]) -> list[dict[str, Any]]:
     """Each tested site's own figures, best AUROC first. Only a simulation holds its sites' result folders."""
-    rows = []
-    for path in sorted(folder / SITE_SUMMARY for folder in folders):
-        if path.exists() and "test" in (own := json.loads(path.read_bytes())):
-            test = {key: own["test"][key] for key in (*metrics.NAMES, "auroc_interval") if key in own["test"]}
-            figures = {"loss": own.get("loss", {}).get("test"), "confidence": own.get("confidence")}
-            rows.append({"site": own["site"]} | own["cohort"]["test"] | test | figures)
-    ranked = [row["auroc"] for row in rows if row["auroc"] is not None]
-    for row in rows:
-        row["rank"] = None if row["auroc"] is None else 1 + sum(other > row["auroc"] for other in ranked)
-    return sorted(rows, key=lambda row: row["rank"] or len(rows) + 1)
+    paths = sorted(path for folder in folders if (path := folder / SITE_SUMMARY).exists())
+    sites = [own for path in paths if "standing" in (own := json.loads(path.read_bytes()))]
+    return ranked([row for own in sites for row in own.get("by_site", [own["standing"]])])
+
+
+def ranked(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A site with no AUROC has no rank, and comes last."""
+    known = [row["auroc"] for row in rows if row["auroc"] is not None]
+    ranks = [None if row["auroc"] is None else 1 + sum(other > row["auroc"] for other in known) for row in rows]
+    return sorted(
+        (row | {"rank": rank} for row, rank in zip(rows, ranks, strict=True)),
+        key=lambda row: row["rank"] or len(rows) + 1,
+    )
