@@ -111,11 +111,11 @@ def _densities(axes: Axes, rows: dict[str, list[list[float]]]) -> None:
             label = None if place else outcome
             axes.fill_between(middles, -place, height - place, color=colour, alpha=0.45, linewidth=0, label=label)
         axes.text(-0.01, 0.15 - place, name[:26], ha="right", transform=axes.get_yaxis_transform())
-    axes.set(yticks=[], xlim=(middles[0], middles[-1]), ylim=(0.95 - len(rows), 1))
+    axes.set(yticks=[], xlim=(middles[0], middles[-1]), ylim=(0.95 - len(rows), 1.4))
     axes.spines["left"].set_visible(False)
     axes.figure.subplots_adjust(left=0.22)
     if len(next(iter(rows.values()))) > 1:
-        axes.legend(loc="upper right")
+        axes.legend(loc="upper right", ncols=2, borderaxespad=0)
 
 
 def _by_site(axes: Axes, sites: list[dict[str, Any]], pooled: float | None) -> None:
