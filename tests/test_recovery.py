@@ -12,16 +12,20 @@ import numpy as np
 import pytest
 
 from faults import books
+from fedward.data.vertical import read_queue
 from fedward.errors import FedwardError
 from fedward.files import write_atomic
 from fedward.privacy.ledger import Ledger
+from fedward.study.mapping import Mapping
 from fedward_client.folder import SiteFolder
 from fedward_client.service import TASKS, DiskTrouble, Responder
+from fedward_client.stored import write_frame
 from fedward_proto import link
 from fedward_proto.payloads_pb2 import Reply, Request
 from fedward_server.audit import AuditLog
 from fedward_server.checkpoint import FILE, Checkpoint
 from fedward_server.federation import Refused
+from fedward_server.vertical import screen
 from harness import DirectGrid, Network, summary
 
 FOUR_SITES = "sites=[{holds: [left]}, {holds: [left]}, {holds: [left]}, {holds: [right, labels]}]"
@@ -327,6 +331,27 @@ def test_a_site_killed_as_it_finishes_deletes_its_patient_files_at_its_next_star
     assert list(site.work("ms").rglob("*.samples"))
     Responder(site, "ms").tidy()
     assert not [path for path in site.work("ms").rglob("*") if path.is_file()]
+
+
+def test_a_screening_that_was_broken_off_leaves_nothing_after_the_next(tmp_path):
+    network = make("tables", tmp_path)
+    network.train()
+    state, label_site = books.state_of(network), network.sites["site-03"]
+    queued = read_queue(network.study, tmp_path / "data" / "labels.csv", Mapping())
+    write_frame(label_site.queue("tables"), queued)
+
+    def dying(grid, site, request, answer):
+        if request.task == "fuse":
+            raise Crash
+        return answer()
+
+    with pytest.raises(Crash):
+        screen(
+            network.coordinator(Scripted(network, dying)).federation, state.sites, state.members, "screening-1", None
+        )
+    screen(network.coordinator().federation, state.sites, state.members, "screening-2", None)
+    assert (label_site.results("tables", state.id) / "screenings" / "screening-2.csv").exists()
+    assert not [path for site in network.sites.values() for path in site.work("tables").glob("*/*")]
 
 
 def test_a_damaged_checkpoint_is_named_and_not_replaced(tmp_path):

@@ -60,7 +60,7 @@ def schedule(study, seed, *, short):
         return Fault(kind, role, phase, chance.random() < 0.5 if late is None else late, seconds + (kind != "kill"))
 
     if short:
-        return [fault("kill", role, phase) for role in ROLES for phase in ["train", *chance.sample(PHASES[study], 2)]]
+        return [fault("kill", role, phase) for role in ROLES for phase in ["train", chance.choice(PHASES[study])]]
     faults = [fault("kill", *case) for case in itertools.product(ROLES, PHASES[study], [False, True])]
     for phase in PHASES[study]:
         faults += [fault("disk", role, phase, False) for role in ("server", chance.choice(ROLES[1:]))]
