@@ -133,8 +133,8 @@ class Network:
         kit = self.server.kit(self.study.name, name)
         Proposal.of(self.sites[name], kit, *self.shards[name], **approval).accept(allow_exact=allow_exact)
 
-    def coordinator(self, grid=None, *, rounds=None, new_run=False, start_from=None):
-        state = choose_run(self.server, self.charter, rounds=rounds, new_run=new_run, start_from=start_from)
+    def coordinator(self, grid=None, *, rounds=None, new_run=False, start_from=None, **more):
+        state = choose_run(self.server, self.charter, rounds=rounds, new_run=new_run, start_from=start_from, **more)
         federation = Federation(grid or DirectGrid(self), self.charter, state.id, AuditLog(self.server.path))
         name = self.study.name
         return Coordinator(federation, state, self.server.runs(name) / state.id, self.server.assets(name))

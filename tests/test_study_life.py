@@ -285,6 +285,14 @@ def test_a_run_from_the_last_model_starts_at_its_weights_and_reports_both_costs(
         network.train(new_run=True, start_from="another")
 
 
+def test_the_same_new_run_command_carries_on_unless_the_run_is_abandoned(network):
+    interrupted = network.coordinator(new_run=True)
+    interrupted.admit()
+    interrupted.state.save(interrupted.folder)
+    assert network.coordinator(new_run=True).state.id == interrupted.state.id
+    assert network.coordinator(new_run=True, abandon=True).state.id != interrupted.state.id
+
+
 def test_a_damaged_checkpoint_does_not_block_a_new_run(network):
     (network.train() / FILE).write_bytes(b"torn")
     with pytest.raises(FedwardError, match="--new-run"):

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-_PRELOADED = ["fedward_client.service", "fedward_client.cli", "fedward_server.runs", "fedward.evaluation.report"]
+_PRELOADED = ["fedward_client.service", "fedward_client.cli", "fedward_server.runs", "fedward.evaluation.local"]
 
 
 class Forked:

@@ -27,6 +27,7 @@ class Checkpoint:
     fingerprint: str
     rounds: int
     number: int  # 1 for the study's first run
+    options: str = ""  # of the command that started it, if that asked for a new run
     # By block: its weights, the optimiser's velocity, and the running mean of the last rounds' weights.
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
     # What this run releases, and what the runs that it starts from did, since their cost is in this model too.

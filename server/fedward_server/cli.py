@@ -62,6 +62,7 @@ def run(
     study: StudyArgument,
     rounds: RoundsOption = None,
     new_run: Annotated[bool, typer.Option("--new-run", help="Start another run.")] = False,
+    abandon: Annotated[bool, typer.Option("--abandon", help="With --new-run: give up an unfinished run.")] = False,
     start_from: Annotated[
         str | None, typer.Option("--from", metavar="RUN", help="Start from a run, or `last`.")
     ] = None,
@@ -86,6 +87,7 @@ def run(
         charter,
         rounds=rounds,
         new_run=new_run,
+        abandon=abandon,
         start_from=start_from,
         rehearse=rehearse,
         listen=listen,

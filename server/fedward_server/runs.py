@@ -35,6 +35,7 @@ def run_study(
     *,
     rounds: int | None = None,
     new_run: bool = False,
+    abandon: bool = False,
     start_from: str | None = None,
     rehearse: bool = False,
     listen: str | None = None,
@@ -49,7 +50,7 @@ def run_study(
             rounds = rounds or min(_REHEARSAL_ROUNDS, charter.study.training.max_rounds)
             state = Checkpoint(REHEARSAL + new_id(), charter.fingerprint, rounds, 0)
         else:
-            state = choose_run(folder, charter, rounds=rounds, new_run=new_run, start_from=start_from)
+            state = choose_run(folder, charter, rounds=rounds, new_run=new_run, start_from=start_from, abandon=abandon)
         results = folder.runs(name) / state.id
         if "report" in state.steps_done and set(state.delivered) >= set(state.members):
             log.info("Run %s is complete. --new-run starts another.", state.id)
@@ -74,11 +75,17 @@ def run_study(
 
 
 def choose_run(
-    folder: ServerFolder, charter: Charter, *, rounds: int | None, new_run: bool, start_from: str | None
+    folder: ServerFolder,
+    charter: Charter,
+    *,
+    rounds: int | None,
+    new_run: bool,
+    start_from: str | None,
+    abandon: bool = False,
 ) -> Checkpoint:
     study = charter.study
-    if start_from and not new_run:
-        raise FedwardError("--from starts a new run, so it needs --new-run.")
+    if (start_from or abandon) and not new_run:
+        raise FedwardError("--from and --abandon start a new run, so each needs --new-run.")
     latest = max(_runs(folder, study.name, strict=not new_run), key=lambda state: state.number, default=None)
     if latest and not new_run:
         if latest.fingerprint != charter.fingerprint:
@@ -88,10 +95,14 @@ def choose_run(
                 f"Run {latest.id} has a fixed budget of {latest.rounds} rounds. Use --new-run for another."
             )
         return latest
+    options = f"rounds {rounds}, from {start_from}" if new_run else ""
     if latest and "report" not in latest.steps_done:
+        if (latest.options, latest.fingerprint) == (options, charter.fingerprint) and not abandon:
+            log.info("This command started run %s, which is unfinished. --abandon would give it up.", latest.id)
+            return latest
         log.warning("Run %s is unfinished. This run ends it, and what it spent stays charged.", latest.id)
     state = Checkpoint(
-        new_id(), charter.fingerprint, rounds or study.training.rounds, latest.number + 1 if latest else 1
+        new_id(), charter.fingerprint, rounds or study.training.rounds, latest.number + 1 if latest else 1, options
     )
     if start_from:
         source = _finished(folder, study.name, start_from)
