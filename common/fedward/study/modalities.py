@@ -59,7 +59,8 @@ class _Embedded(Settings):
 
 class TextModality(_Embedded):
     kind: Literal["text"] = "text"
-    encoder: Literal["sentence", "word_vectors"] = "word_vectors"
+    # `word_vectors` are weighted by TF-IDF. `tfidf` and `plain_vectors` are each half of that alone.
+    encoder: Literal["sentence", "word_vectors", "tfidf", "plain_vectors"] = "word_vectors"
     backbone: str = "sentence-transformers/all-MiniLM-L6-v2"
     # A word2vec file, most frequent words first. Without one, word vectors are derived from the backbone.
     vectors: str | None = None
@@ -77,8 +78,8 @@ class TextModality(_Embedded):
 
     @model_validator(mode="after")
     def _vectors_are_used(self) -> Self:
-        if self.vectors and self.encoder != "word_vectors":
-            raise ValueError("vectors needs encoder: word_vectors")
+        if self.vectors and self.encoder == "sentence":
+            raise ValueError("vectors needs encoder: word_vectors, plain_vectors or tfidf")
         return self
 
 

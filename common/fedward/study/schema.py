@@ -1,6 +1,6 @@
 """The study file. Everything that a site needs to work out its own noise is here."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -22,6 +22,12 @@ class Privacy(Settings):
     samples_per_patient: int = Field(4, ge=1)
     size_share: float = Field(0.03, gt=0, le=0.3)
     calibration_share: float = Field(0.1, gt=0, le=0.3)
+    # A fixed noise multiplier for training, in place of the one that `epsilon` gives. The cost is then what it is.
+    sigma: float | None = Field(None, ge=0.25, le=1000)
+    # `update` noises a site's summed gradient once a round, in place of each step's.
+    noise_on: Literal["step", "update"] = "step"
+    # A typical site's training samples. Only the nominal figures of a study with `local_epochs` read it.
+    site_samples: int | None = Field(None, ge=1)
 
 
 class Adversarial(Settings):
@@ -36,13 +42,24 @@ class Training(Settings):
     max_rounds: int = Field(100, ge=1, le=10_000)
     local_steps: int = Field(1, ge=1, le=10_000)
     sample_rate: float = Field(0.5, ge=0.001, le=1)
-    clip: float = Field(2.0, gt=0)
+    # Whole passes over the site's samples in shuffled batches, in place of `local_steps` and `sample_rate`.
+    local_epochs: int | None = Field(None, ge=1, le=1000)
+    batch_size: int = Field(16, ge=2)
+    clip: float | None = Field(2.0, gt=0)
+    clip_per: Literal["patient", "sample"] = "patient"
+    optimiser: Literal["sgd", "adam", "adamw"] = "sgd"
     learning_rate: float = Field(0.25, gt=0)
+    schedule: Literal["constant", "cosine"] = "constant"
+    weight_decay: float = Field(0, ge=0, le=1)
+    # FedProx: how hard each local step is pulled back to the round's weights.
+    proximal_mu: float = Field(0, ge=0)
+    # How sites' updates combine: a mean weighted by inverse variance or by size, or their plain sum.
+    aggregation: Literal["precision", "size", "sum"] = "precision"
     momentum: float = Field(0.5, ge=0, lt=1)
     # The model is the mean of the checkpoints of this last part of the rounds.
     averaging: float = Field(0.25, ge=0, le=1)
     # The most that noise may move each weight over the run, as a standard deviation. Steps are shortened to fit.
-    tolerated_noise: float = Field(0.15, gt=0)
+    tolerated_noise: float | None = Field(0.15, gt=0)
     loss: Literal["cross_entropy", "focal"] = "cross_entropy"
     focal_alpha: float = Field(0.25, gt=0, lt=1)
     focal_gamma: float = Field(2.0, ge=0)
@@ -54,10 +71,38 @@ class Training(Settings):
             raise ValueError(f"rounds ({self.rounds}) is above max_rounds ({self.max_rounds})")
         return self
 
+    @model_validator(mode="after")
+    def _steps_do_not_overshoot(self) -> Self:
+        if self.optimiser == "sgd" and self.learning_rate * (self.proximal_mu + self.weight_decay) > 1:
+            raise ValueError("learning_rate times (proximal_mu + weight_decay) must be at most 1")
+        return self
+
+
+class Augmentation(Settings):
+    """Synthetic training samples, made at each site. The keys after `method` are ProxiWGANP's."""
+
+    method: Literal["none", "proxiwganp", "smotetomek"] = "none"
+    minority_ratio: float = Field(0.45, gt=0, le=0.5)
+    # A window further than this from its nearest real one is penalised. None leaves a plain WGAN-GP.
+    tau: float | None = Field(1.0, ge=0)
+    epochs: int = Field(200, ge=1)
+    critic_steps: int = Field(5, ge=1)
+    gradient_penalty: float = Field(10, ge=0)
+    learning_rate: float = Field(2e-4, gt=0)
+    batch_size: int = Field(64, ge=1)
+
 
 class Split(Settings):
     by: Literal["patient", "time"] = "patient"
     test: float = Field(0.3, gt=0, lt=1)
+    # Kept out of training, for `threshold: youden`.
+    validation: float = Field(0, ge=0, lt=1)
+
+    @model_validator(mode="after")
+    def _some_is_left(self) -> Self:
+        if self.test + self.validation >= 1:
+            raise ValueError("test and validation leave nothing to train on")
+        return self
 
 
 class Federation(Settings):
@@ -67,6 +112,10 @@ class Federation(Settings):
     deadline: float = Field(600, gt=0)
     # Seconds of silence after which a site counts as lost, and is not waited for.
     patience: float = Field(30, ge=3)
+    # The part of a block's sites that is drawn for each round.
+    participation: float = Field(1, gt=0, le=1)
+    # In a `ring`, the encrypted sum is sealed from site to site. In a `star`, the server adds.
+    topology: Literal["star", "ring"] = "star"
 
 
 class Network(Settings):
@@ -76,6 +125,8 @@ class Network(Settings):
     feed_forward: int = Field(256, ge=1, le=4096)
     stride: int = Field(4, ge=1)
     dropout: float = Field(0.1, ge=0, lt=1)
+    streams: Literal["both", "lstm", "transformer"] = "both"
+    join: Literal["cross_attention", "concatenation"] = "cross_attention"
     linear_path: bool = True
     # The factor on the dual-stream logit. 0 leaves logistic regression.
     deep_weight: float = Field(0.1, ge=0)
@@ -99,14 +150,38 @@ class _Study(Settings):
     training: Training = Training()
     split: Split = Split()
     federation: Federation = Federation()
+    augmentation: Augmentation = Augmentation()
+    # Whether the training residuals correct the intercept after the last round.
+    recalibrate: bool = True
+    threshold: Literal["event_rate", "youden"] | Annotated[float, Field(gt=0, lt=1)] = "event_rate"
+
+    def flag_from(self) -> float:
+        """The risk from which a sample is flagged. A finished model's study holds Youden's threshold as a number."""
+        return self.event_rate if isinstance(self.threshold, str) else self.threshold
+
+    @model_validator(mode="after")
+    def _youden_has_a_validation_set(self) -> Self:
+        if self.threshold == "youden" and not self.split.validation:
+            raise ValueError("threshold: youden needs split.validation above 0")
+        return self
 
 
 class HorizontalStudy(Cohort, _Study):
     kind: Literal["horizontal"] = "horizontal"
     model: Network = Network()
+    # `site` replaces the features' public centres and scales with each site's own means and deviations.
+    standardise: Literal["study", "site"] = "study"
+    # What a simulation deals to its sites.
+    deal_by: Literal["patient", "window"] = "patient"
 
     def blocks(self) -> dict[str, Training]:
         return {PREDICTOR: self.training}
+
+    @model_validator(mode="after")
+    def _augments_windows(self) -> Self:
+        if self.augmentation.method == "smotetomek":
+            raise ValueError("augmentation.method: smotetomek is for vertical studies")
+        return self
 
 
 class Role(Settings):
@@ -136,16 +211,16 @@ class EncoderTraining(Training):
 
     rounds: int = Field(20, ge=1)
     sample_rate: float = Field(1.0, ge=0.001, le=1)
-    clip: float = Field(0.25, gt=0)
+    clip: float | None = Field(0.25, gt=0)
     learning_rate: float = Field(4.0, gt=0)
-    tolerated_noise: float = Field(0.4, gt=0)
+    tolerated_noise: float | None = Field(0.4, gt=0)
 
 
 class FusionTraining(EncoderTraining):
     rounds: int = Field(10, ge=1)
-    clip: float = Field(0.7, gt=0)
+    clip: float | None = Field(0.7, gt=0)
     learning_rate: float = Field(1.0, gt=0)
-    tolerated_noise: float = Field(0.1, gt=0)
+    tolerated_noise: float | None = Field(0.1, gt=0)
 
 
 class Fusion(Settings):
@@ -156,6 +231,26 @@ class Fusion(Settings):
     # Its part of the training budget. The encoders share the rest equally.
     share: float = Field(0.15, gt=0, lt=1)
     training: FusionTraining = FusionTraining()
+    # The weights in the loss of the divergence between fused and single logits, and of the gates' size.
+    kl_weight: float = Field(0, ge=0)
+    sparsity_weight: float = Field(0, ge=0)
+    # `joint` fuses every round, on the encoders' embeddings. The keys below are for it alone.
+    mode: Literal["late", "joint"] = "late"
+    # Of an embedding. A signal's is half as wide.
+    feature_width: int = Field(128, ge=2, le=1024)
+    fused_width: int = Field(256, ge=1, le=4096)
+    hidden_width: int = Field(64, ge=1, le=4096)
+    dropout: float = Field(0.3, ge=0, lt=1)
+    hidden_l2: float = Field(1e-4, ge=0)
+    batch_norm: bool = False
+
+    @model_validator(mode="after")
+    def _joint_network_fits(self) -> Self:
+        if self.mode == "joint" and self.fused_width % self.heads:
+            raise ValueError("fused_width must be a multiple of heads")
+        if self.batch_norm and (self.mode != "joint" or self.training.clip is not None):
+            raise ValueError("batch_norm mixes patients' gradients: it needs mode: joint and training.clip: null")
+        return self
 
 
 class VerticalStudy(Modalities, _Study):
@@ -182,6 +277,10 @@ class VerticalStudy(Modalities, _Study):
             raise ValueError(f"sites: exactly one site must hold '{LABELS}'")
         if self.split.by != "patient":
             raise ValueError("split.by: a vertical study splits by patient")
+        if self.split.validation:
+            raise ValueError("split.validation: a vertical study has no validation set")
+        if self.augmentation.method == "proxiwganp":
+            raise ValueError("augmentation.method: proxiwganp is for horizontal studies")
         return self
 
 

@@ -76,6 +76,11 @@ class TextBackbone(Backbone[TextModality]):
             tokenizer.enable_truncation(limit)
         else:
             table = load_file(self.path(_VECTORS))
+            if self.spec.encoder == "plain_vectors":
+                table["idf"] = table["idf"] > 0
+            elif self.spec.encoder == "tfidf":  # each token counts in one column, which it shares with rarer ones
+                width = self.spec.dimensions
+                table["vectors"] = np.eye(width, dtype=np.float16)[np.arange(len(table["idf"])) % width]
 
         def encode(notes: list[str]) -> np.ndarray:
             if self.spec.encoder == "sentence":
