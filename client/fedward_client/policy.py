@@ -103,7 +103,7 @@ class Proposal:
         fields = {"id": secrets.token_hex(8), "kit": kit, "data": data.resolve(), "mapping": checked.mapping}
         approval = Approval.parse(fields | {"dataset": dataset, "runs": runs, "allow_exact": False}, "join")
         if math.isfinite(cap) and any(
-            not (m.noise or m.pure_epsilon) for m in ledger_run(approval, "", None).mechanisms
+            not (m.bounded and (m.noise or m.pure_epsilon)) for m in ledger_run(approval, "", None).mechanisms
         ):
             raise FedwardError(
                 f"The study {name} has no bound on epsilon, so this site's policy refuses it. "

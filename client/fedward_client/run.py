@@ -99,17 +99,19 @@ class SiteRun:
     def keep(self, block: str, samples: Samples, screening: str = "") -> None:
         """Fix a block's samples for the whole run. Their keys say which are for `test`."""
         samples.save(self.samples_file(block, screening))
+        self._samples.pop(block, None)
 
     def samples_file(self, block: str, screening: str = "") -> Path:
         return self.stage(screening) / f"{self.own_block(block)}.samples"
 
-    def samples(self, block: str, *, test: bool) -> Samples:
+    def samples(self, block: str, *, test: bool, validation: bool = False) -> Samples:
         if block not in self._samples:
             if not self.samples_file(block).exists():
                 raise Refusal("This site has no samples for that step: the run has ended, or has not got that far.")
             self._samples[block] = Samples.load(self.samples_file(block))
         samples = self._samples[block]
-        return samples.take((samples.keys["test"].to_numpy() == test) & (samples.label >= 0))
+        wanted = (samples.keys["test"] == test) & (samples.keys.get("validation", False) == validation)
+        return samples.take(wanted.to_numpy() & (samples.label >= 0))
 
     def model(self, request: pb.Request) -> Block:
         block = self.own_block(request.block)

@@ -1,6 +1,8 @@
 """What the server does with the sites' mean update. It reads only noised values, so it costs no budget."""
 
 import math
+import random
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -11,6 +13,12 @@ Arrays = dict[str, np.ndarray]
 
 def start(arrays: Arrays, block: str, weights: np.ndarray) -> None:
     arrays |= {block: weights, f"{block}/velocity": np.zeros_like(weights), f"{block}/mean": weights.copy()}
+
+
+def draw(sites: Sequence[str], participation: float, seed: str) -> list[str]:
+    """The sites of one round. A repeated round draws the same ones, and no privacy is claimed from the draw."""
+    drawn = random.Random(seed).sample(sites, max(1, round(participation * len(sites))))
+    return [site for site in sites if site in drawn]
 
 
 def apply(arrays: Arrays, block: str, update: np.ndarray, training: Training, *, round_: int, rounds: int) -> None:
@@ -29,5 +37,7 @@ def damping(noise: float, training: Training, rounds: int) -> float:
     Noise makes the weights a random walk. Steps are shortened so that it ends within `tolerated_noise` of where it
     would have, so one learning rate serves a study of any size, epsilon and round budget.
     """
-    travel = training.learning_rate * training.clip * training.local_steps * rounds / (1 - training.momentum)
+    if training.tolerated_noise is None:
+        return 1.0
+    travel = training.learning_rate * (training.clip or 1) * training.local_steps * rounds / (1 - training.momentum)
     return 1 / math.hypot(1, travel * noise / training.tolerated_noise)

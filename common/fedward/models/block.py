@@ -30,6 +30,14 @@ class Block(nn.Module):
         """Random changes to training inputs, row by row."""
         return x
 
+    def penalty(self, x: Tensor, logit: Tensor, intercept: float) -> Tensor | float:
+        """What each row adds to the loss, given its logit with the intercept."""
+        return 0.0
+
+    def embeddings(self, samples: Samples) -> np.ndarray:
+        """What an encoder tells the fusion beside its logit: nothing, unless they train jointly."""
+        return np.zeros((len(samples), 0))
+
     def size(self) -> int:
         return sum(parameter.numel() for parameter in self.parameters())
 
@@ -65,6 +73,11 @@ def choose_device(name: str) -> str:
     if name not in choices:
         raise FedwardError(f"There is no device '{name}' here. Choose from {', '.join(choices)}.")
     return choices[name]
+
+
+def divergence(p: Tensor, q: Tensor) -> Tensor:
+    """KL(p || q) between two risks, each given as a logit."""
+    return p.sigmoid() * (p - q) + nn.functional.softplus(q) - nn.functional.softplus(p)
 
 
 def zero_linear(inputs: int, outputs: int = 1, *, bias: bool = True) -> nn.Linear:

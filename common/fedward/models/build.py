@@ -19,6 +19,10 @@ def build(study: Study, block: str) -> Block:
 def _network(study: Study, block: str) -> Block:
     if isinstance(study, HorizontalStudy):
         return DualStream([column.continuous for column in study.inputs()], study.window, study.model)
+    if study.joint:
+        from fedward.research import joint
+
+        return joint.network(study, block)
     if block == FUSION:
         return FusionAttention(len(study.modalities), study.fusion)
     modality = study.modalities[block]

@@ -72,38 +72,48 @@ class Streams(nn.Module):
     def __init__(self, features: int, window: int, network: Network) -> None:
         super().__init__()
         width = network.width
-        self.stride = network.stride
-        self.onward = Recurrence(features, width // 2)
-        self.backward = Recurrence(features, width // 2)
-        self.dropout = nn.Dropout(network.dropout)
-        self.embed = nn.Linear(features, width)
-        self.encoder = nn.ModuleList(EncoderLayer(network) for _ in range(network.layers))
-        self.query = nn.Linear(width, width, bias=False)
-        self.key_value = nn.Linear(width, 2 * width, bias=False)
+        self.stride, self.used = network.stride, network.streams
+        self.crossed = network.streams == "both" and network.join == "cross_attention"
+        self.width = 2 * width if network.streams == "both" and not self.crossed else width
+        if self.used != "transformer":
+            self.onward = Recurrence(features, width // 2)
+            self.backward = Recurrence(features, width // 2)
+            self.dropout = nn.Dropout(network.dropout)
+        if self.used != "lstm":
+            self.embed = nn.Linear(features, width)
+            self.encoder = nn.ModuleList(EncoderLayer(network) for _ in range(network.layers))
+        if self.crossed:
+            self.query = nn.Linear(width, width, bias=False)
+            self.key_value = nn.Linear(width, 2 * width, bias=False)
         # Positions count back from the index visit, so padding moves none of them.
         angle = torch.arange(window - 1, -1, -1)[:, None] * 10_000 ** (-torch.arange(0, width, 2) / width)
         self.register_buffer("positions", torch.stack([angle.sin(), angle.cos()], dim=2).flatten(1), persistent=False)
 
     def forward(self, x: Tensor, real: Tensor) -> Tensor:
-        visits = x.shape[1]
-        strided = slice((visits - 1) % self.stride, None, self.stride)  # always keeps the index visit
-        hidden = real[:, strided].log()
-        tokens = self.embed(x[:, strided]) + self.positions[-visits:][strided]
+        strided = slice((x.shape[1] - 1) % self.stride, None, self.stride)  # always keeps the index visit
+        if not self.crossed:
+            parts = [_mean(self._states(x, real), real)] if self.used != "transformer" else []
+            parts += [_mean(self._tokens(x, real, strided), real[:, strided])] if self.used != "lstm" else []
+            return torch.cat(parts, dim=1)
+        key, value = self.key_value(self._tokens(x, real, strided)).chunk(2, dim=2)
+        if value.shape[1] == 1:  # attention over one token returns it, whatever the query
+            return value[:, 0]
+        scores = key @ self.query(self._states(x, real)).transpose(1, 2) / math.sqrt(key.shape[-1])
+        attention = (scores + real[:, strided, None].log()).softmax(1)
+        return (_mean(attention.transpose(1, 2), real)[..., None] * value).sum(1)
+
+    def _tokens(self, x: Tensor, real: Tensor, strided: slice) -> Tensor:
+        tokens, hidden = self.embed(x[:, strided]) + self.positions[-x.shape[1] :][strided], real[:, strided].log()
         for layer in self.encoder:
             tokens = layer(tokens, hidden)
-        key, value = self.key_value(tokens).chunk(2, dim=2)
-        if tokens.shape[1] == 1:  # attention over one token returns it, whatever the query
-            return value[:, 0]
+        return tokens
 
-        # Each direction reads the real visits first, so padding reaches no state that is used.
-        length = real.sum(1, keepdim=True).long()
+    def _states(self, x: Tensor, real: Tensor) -> Tensor:
+        """Each direction reads the real visits first, so padding reaches no state that is used."""
+        visits, length = x.shape[1], real.sum(1, keepdim=True).long()
         steps = torch.arange(visits, device=x.device)
         onward = _reorder(self.onward(_reorder(x, (steps - length) % visits)), (steps + length) % visits)
-        states = self.dropout(torch.cat([onward, self.backward(x.flip(1)).flip(1)], dim=2))
-
-        scores = key @ self.query(states).transpose(1, 2) / math.sqrt(key.shape[-1])
-        attention = ((scores + hidden[..., None]).softmax(1) * (real / length)[:, None]).sum(2)
-        return (attention[..., None] * value).sum(1)
+        return self.dropout(torch.cat([onward, self.backward(x.flip(1)).flip(1)], dim=2))
 
 
 class DualStream(Block):
@@ -114,7 +124,7 @@ class DualStream(Block):
         features = len(continuous)
         self.network = network
         self.streams = Streams(features, window, network) if network.deep_weight else None
-        self.head = zero_linear(2 * features * network.linear_path + network.width * bool(network.deep_weight))
+        self.head = zero_linear(2 * features * network.linear_path + (self.streams.width if self.streams else 0))
         self.register_buffer("continuous", torch.tensor([*continuous, False]), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -136,6 +146,10 @@ class DualStream(Block):
 
     def movable(self, x: Tensor) -> Tensor:
         return x[..., -1:] * self.continuous
+
+
+def _mean(x: Tensor, real: Tensor) -> Tensor:
+    return (x * (real / real.sum(1, keepdim=True))[..., None]).sum(1)
 
 
 def _reorder(x: Tensor, order: Tensor) -> Tensor:

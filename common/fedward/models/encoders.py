@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from fedward.models.block import Block, zero_linear
 
 _FILTERS = 64
-_KERNEL = 3
+KERNEL = 3
 # The factor on the convolutional features, which start random. It keeps their noise below their use.
 _CONVOLUTION_WEIGHT = 0.15
 
@@ -30,20 +30,29 @@ class SignalEncoder(FeatureEncoder):
 
     def __init__(self, channels: int) -> None:
         super().__init__(2 * channels + _FILTERS)
-        self.convolve = nn.Linear(channels * _KERNEL, _FILTERS, bias=False)
+        self.convolve = nn.Linear(channels * KERNEL, _FILTERS, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
         seen = x[..., -1:].detach()
         x = torch.where(seen > 0, x[..., :-1], 0)
         mean = _mean(x, seen)
         swing = (x - mean[:, None]) * seen
-        patches = nn.functional.pad(swing, (0, 0, _KERNEL // 2, _KERNEL // 2)).unfold(1, _KERNEL, 1).flatten(2)
-        pooled = _mean(_pool(self.convolve(patches).relu() * seen), _pool(seen))
+        pooled = convolved(self.convolve, swing, seen)
         summary = torch.cat([mean, _mean(swing.abs(), seen), _CONVOLUTION_WEIGHT * pooled], dim=1)
         return super().forward(summary / (2 * x.shape[2] ** 0.5))  # to a length of about 1
 
     def movable(self, x: Tensor) -> Tensor:
-        return nn.functional.pad(x[..., -1:].expand_as(x[..., :-1]), (0, 1))
+        return nn.functional.pad(observed_channels(x), (0, 1))
+
+
+def observed_channels(x: Tensor) -> Tensor:
+    return x[..., -1:].expand_as(x[..., :-1])
+
+
+def convolved(filters: nn.Linear, x: Tensor, seen: Tensor) -> Tensor:
+    """Convolution, ReLU, pooling by two, and the mean over the times that were observed."""
+    patches = nn.functional.pad(x, (0, 0, KERNEL // 2, KERNEL // 2)).unfold(1, KERNEL, 1).flatten(2)
+    return _mean(_pool(filters(patches).relu() * seen), _pool(seen))
 
 
 def _mean(x: Tensor, seen: Tensor) -> Tensor:

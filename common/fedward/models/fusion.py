@@ -1,6 +1,7 @@
 """Fusion attention: how much to believe each modality, patient by patient.
 
 The input is evidence, [samples, modalities, EVIDENCE]: 1 if the modality is present, its logit, and its quality.
+In joint training, its embedding follows.
 """
 
 import numpy as np
@@ -8,9 +9,9 @@ import torch
 from torch import Tensor
 
 from fedward.data.samples import Samples
-from fedward.models.block import Block, zero_linear
+from fedward.models.block import Block, divergence, zero_linear
 from fedward.study.modalities import QUALITY_INDICATORS
-from fedward.study.schema import Fusion
+from fedward.study.schema import Fusion, VerticalStudy
 
 EVIDENCE = 2 + QUALITY_INDICATORS
 LARGEST_LOGIT = 16.0
@@ -21,10 +22,14 @@ _SCALE_GAIN = 4.0
 _CONTEXT_GAIN = 0.4
 
 
+def evidence_width(study: VerticalStudy) -> int:
+    return EVIDENCE + study.fusion.feature_width * study.joint
+
+
 def evidence(encoder: Block, samples: Samples) -> np.ndarray:
-    """What a site tells the label site about each sample: [samples, EVIDENCE]."""
+    """What a site tells the label site about each sample: [samples, evidence_width]."""
     assert samples.quality is not None
-    rows = np.column_stack([np.ones(len(samples)), encoder.logits(samples), samples.quality])
+    rows = np.column_stack([np.ones(len(samples)), encoder.logits(samples), samples.quality, encoder.embeddings(samples)])
     return np.where(np.isfinite(rows).all(axis=1, keepdims=True), rows.clip(-LARGEST_LOGIT, LARGEST_LOGIT), 0)
 
 
@@ -39,20 +44,33 @@ class FusionAttention(Block):
 
     def attention(self, x: Tensor) -> Tensor:
         """[samples, modalities, heads]. A missing modality gets 0, and the rest sum to 1."""
+        present, scores = x[..., :1] > 0, self.scores(x) / self.settings.temperature
+        return scores.masked_fill(~present, torch.finfo(x.dtype).min).softmax(1) * present
+
+    def scores(self, x: Tensor) -> Tensor:
+        """The gates before they are normalised."""
         present = x[..., :1] > 0
-        x = torch.where(present, x, 0)
+        x = torch.where(present, x[..., :EVIDENCE], 0)
         logit = x[..., 1:2]
         consensus = logit.sum(1, keepdim=True) / present.sum(1, keepdim=True).clamp(min=1)
         which = torch.eye(x.shape[1], device=x.device).expand(len(x), -1, -1)
         context = torch.cat([which, (logit - consensus).abs().tanh()], dim=2)
         tokens = torch.cat([_QUALITY_GAIN * (1 - x[..., 2:]) ** 2, _CONTEXT_GAIN * context], dim=2)
-        scores = self.gate(tokens) / self.settings.temperature
-        return scores.masked_fill(~present, torch.finfo(x.dtype).min).softmax(1) * present
+        return self.gate(tokens)
 
     def forward(self, x: Tensor) -> Tensor:
         weighted = self.attention(x) @ self._shares() * torch.where(x[..., 0] > 0, x[..., 1], 0)
         fused = weighted.sum(1, keepdim=True)
         return (fused + self.head(torch.cat([_SCALE_GAIN * fused, weighted], dim=1)))[:, 0]
+
+    def penalty(self, x: Tensor, logit: Tensor, intercept: float) -> Tensor | float:
+        """The gates are penalised before the softmax. After it they sum to 1, and their L1 norm is a constant."""
+        settings, present = self.settings, x[..., 0] > 0
+        if not settings.kl_weight and not settings.sparsity_weight:
+            return 0.0
+        disagreement = divergence(logit[:, None], torch.where(present, x[..., 1], 0) + intercept)
+        each = settings.kl_weight * disagreement + settings.sparsity_weight * self.scores(x).abs().mean(2)
+        return (each * present).sum(1)
 
     @torch.no_grad()
     def weights_by_modality(self, rows: np.ndarray) -> np.ndarray:
@@ -73,8 +91,9 @@ class FusionAttention(Block):
 
 def corrupt(x: Tensor) -> Tensor:
     """Evidence as ruined input gives it: a logit that says nothing, and at least one poor quality indicator."""
-    quality = x[..., 2:]
+    quality, embedding = x[..., 2:EVIDENCE], x[..., EVIDENCE:]
     draw = torch.rand_like(quality)
     poor = (draw == draw.amin(-1, keepdim=True)) | (draw < 0.3)
     quality = torch.where(poor, quality * 0.6 * torch.rand_like(quality), quality)
-    return torch.cat([x[..., :1], 1.5 * torch.randn_like(x[..., :1]), quality], dim=-1) * x[..., :1]
+    logit, shuffled = 1.5 * torch.randn_like(x[..., :1]), embedding.gather(-1, torch.rand_like(embedding).argsort(-1))
+    return torch.cat([x[..., :1], logit, quality, shuffled], dim=-1) * x[..., :1]

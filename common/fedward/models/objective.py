@@ -8,8 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fedward.models.block import Block
+from fedward.models.block import Block, divergence
 from fedward.study.schema import Training
+
+# The column of a sample's keys that holds the fusion's logit for it, in joint training.
+FUSED = "fused"
 
 
 @dataclass(frozen=True)
@@ -17,17 +20,22 @@ class Objective:
     training: Training
     intercept: float
     flip_rate: float = 0.0
+    kl_weight: float = 0.0
 
-    def loss(self, model: Block, x: Tensor, y: Tensor, weight: Tensor | float = 1.0) -> Tensor:
-        """The weighted sum of the rows' losses."""
-        log_p = functional.logsigmoid((model(x) + self.intercept) * (2 * y - 1))
+    def loss(self, model: Block, x: Tensor, y: Tensor, weight: Tensor | float = 1.0, fused: Tensor | None = None) -> Tensor:
+        """The weighted sum of the rows' losses. `fused` holds logits to agree with, and NaN for a row without one."""
+        logit = model(x) + self.intercept
+        penalty = weight * model.penalty(x, logit, self.intercept)
+        if fused is not None:
+            penalty = penalty + weight * self.kl_weight * fused.isfinite() * divergence(fused.nan_to_num(), logit)
+        log_p = functional.logsigmoid(logit * (2 * y - 1))
         if self.flip_rate:  # the chance of the label that was seen, after its flip
             log_p = torch.log(self.flip_rate + (1 - 2 * self.flip_rate) * log_p.exp())
         if self.training.loss == "focal":
             alpha = self.training.focal_alpha
             miss = (-log_p.expm1()).clamp(min=math.ulp(1.0))
             weight = weight * torch.where(y == 1, alpha, 1 - alpha) * miss**self.training.focal_gamma
-        return -(weight * log_p).sum()
+        return (penalty - weight * log_p).sum()
 
     def batches(self, model: Block, x: Tensor, y: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """The rows to train on: the sample that each came from, its input and its weight in the loss."""

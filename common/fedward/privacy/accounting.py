@@ -23,7 +23,7 @@ class Mechanism:
 
     `noise` is the standard deviation over the most that one patient adds; 0 is no noise, and no bound.
     `pure_epsilon` stands in its place for randomised response. `patients` is the range of split positions that
-    the mechanism reads.
+    the mechanism reads. If it is not `bounded`, one patient can add any amount, and noise bounds nothing.
     """
 
     name: str
@@ -33,6 +33,7 @@ class Mechanism:
     steps: int = 1
     releases: int = 1
     pure_epsilon: float | None = None
+    bounded: bool = True
 
     @classmethod
     def load_all(cls, stored: Iterable[Mapping[str, Any]]) -> tuple["Mechanism", ...]:
@@ -60,6 +61,8 @@ def _groups(mechanisms: Iterable[Mechanism]) -> set[tuple[Mechanism, ...]]:
 
 @lru_cache(maxsize=256)
 def _compose(mechanisms: tuple[Mechanism, ...], delta: float) -> float:
+    if not all(m.bounded for m in mechanisms):
+        return math.inf
     losses = []
     precision = 0.0  # Gaussians that sample everyone compose exactly, into one
     for m in mechanisms:

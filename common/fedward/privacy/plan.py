@@ -5,7 +5,7 @@ A plan follows from the study and the round budget alone, so its cost is known b
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 import numpy as np
@@ -13,6 +13,7 @@ from dp_accounting import get_sigma_gaussian
 
 from fedward.errors import Refusal
 from fedward.privacy.accounting import EVERYONE, Mechanism, epsilon
+from fedward.privacy.breaches import breaches
 from fedward.study.schema import FUSION, LABELS, PREDICTOR, Study, VerticalStudy
 
 RESIDUALS = "residuals"
@@ -41,6 +42,7 @@ class Plan:
     mechanisms: tuple[Mechanism, ...]
     # Randomised labels reach only the study's sites. They are charged to the label site, beside the study's epsilon.
     labels: Mechanism | None = None
+    aggregation: Mapping[str, str] = field(default_factory=dict)  # by block
 
     def __getitem__(self, name: str) -> Mechanism:
         return {mechanism.name: mechanism for mechanism in self.mechanisms}[name]
@@ -63,10 +65,11 @@ class Plan:
         return m.noise / m.sample_rate / math.sqrt(m.steps * m.releases)
 
     def weights(self, block: str, sizes: Sequence[float]) -> np.ndarray:
-        """Inverse-variance weights that sum to 1: by size without noise, nearer size squared with it."""
+        """Weights that sum to 1. By default inverse variance: by size without noise, nearer size squared with it."""
         n = np.array([self.size(block, size) for size in sizes])
         precision = n**2 / (n / _GRADIENT_DIRECTIONS + self.run_noise(block) ** 2)
-        return precision / precision.sum()
+        chosen = {"size": n, "sum": np.ones_like(n)}.get(self.aggregation.get(block, ""), precision)
+        return chosen / chosen.sum()
 
     def per_patient(self, block: str, sizes: Sequence[float]) -> np.ndarray:
         """The factor that turns each site's sum over patients into its part of the weighted mean."""
@@ -94,16 +97,21 @@ def make_plan(study: Study, rounds: int | None = None) -> Plan:
         steps = Mechanism(
             name=training_of(block),
             patients=train,
-            sample_rate=training.sample_rate,
-            steps=training.local_steps,
-            releases=training.rounds if block == FUSION else rounds,
+            sample_rate=1.0 if training.local_epochs else training.sample_rate,
+            steps=1 if training.local_epochs else training.local_steps,
+            releases=training.rounds if block == FUSION and not study.joint else rounds,
         )
         shares[Mechanism(name=size_of(block), patients=train)] = privacy.size_share / len(parts)
         shares[steps] = (1 - privacy.size_share - privacy.calibration_share) * parts[block]
     bins = Mechanism(name=BINS, patients=test)
     budgets = [shares, {bins: 1.0}] if disjoint else [shares | {bins: _TEMPORAL_EVALUATION_SHARE}]
-    noised = (m for budget in budgets for m in _calibrate(tuple(budget.items()), privacy.epsilon, privacy.delta))
-    return Plan(rounds, privacy.delta, tuple(noised), labels)
+    noised = [m for budget in budgets for m in _calibrate(tuple(budget.items()), privacy.epsilon, privacy.delta)]
+    if privacy.epsilon and privacy.sigma:
+        noised = [replace(m, noise=privacy.sigma) if m.name in map(training_of, parts) else m for m in noised]
+    if breaches(study):
+        noised = [replace(m, bounded=False) for m in noised]
+    aggregation = {block: training.aggregation for block, training in study.blocks().items()}
+    return Plan(rounds, privacy.delta, tuple(noised), labels, aggregation)
 
 
 @lru_cache(maxsize=64)

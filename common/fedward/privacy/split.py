@@ -14,6 +14,11 @@ def positions(key: bytes, patient_ids: Iterable[str]) -> np.ndarray:
     return np.array([int.from_bytes(hmac.digest(key, id_.encode(), "sha256")[:6]) / 2**48 for id_ in patient_ids])
 
 
+def in_validation(samples: Samples, split: Split, key: bytes) -> np.ndarray:
+    held_out = split.model_copy(update={"test": split.test + split.validation})
+    return in_test(samples, held_out, key) & ~in_test(samples, split, key)
+
+
 def in_test(samples: Samples, split: Split, key: bytes) -> np.ndarray:
     patient = samples.patients()
     if split.by == "patient":

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from fedward.privacy.breaches import breaches
 from fedward.privacy.plan import Plan
 from fedward.study.schema import Study, VerticalStudy
 
@@ -26,6 +27,10 @@ def statement(study: Study, plan: Plan) -> dict[str, Any]:
         ],
         "outside_epsilon": [],
     }
+    if reasons := breaches(study):
+        from fedward.research.nominal import nominal_figures
+
+        found |= {"unbounded_because": reasons, "nominal": nominal_figures(study, plan.rounds)}
     if isinstance(study, VerticalStudy) and plan.labels:
         epsilon = found["label_epsilon"] = plan.labels.pure_epsilon
         labels = f"training labels, randomised at label epsilon {epsilon:g}" if epsilon else "the TRUE training labels"
@@ -38,6 +43,11 @@ def statement(study: Study, plan: Plan) -> dict[str, Any]:
             "several models.",
             "After the run, the label site can have the model screen any patient that it names, with the same effect.",
         ]
+        if study.joint:
+            found["outside_epsilon"][2] = (
+                "The label site sees its own patients' embeddings every round, not noised. It knows the encoders, so "
+                "it can rebuild the inputs. Each other site sees the fused logits of its own training patients."
+            )
     return found
 
 
@@ -46,6 +56,8 @@ def bounded(epsilon: float) -> float | None:
 
 
 def in_words(privacy: dict[str, Any]) -> str:
+    if privacy.get("unbounded_because"):
+        return "Epsilon is unbounded: under this study's settings, nothing limits what is revealed about one patient."
     if privacy["epsilon"] is None:
         return "Epsilon is unbounded: privacy is switched off, and nothing limits what the model reveals."
     return (
@@ -55,7 +67,11 @@ def in_words(privacy: dict[str, Any]) -> str:
 
 
 def as_text(privacy: dict[str, Any]) -> str:
-    lines = [in_words(privacy), "", f"  {'release':<22}{'patients':<10}{'steps':>6}{'sampled':>9}{'noise':>9}"]
+    lines = [in_words(privacy), *(f"  - {reason}" for reason in privacy.get("unbounded_because", ()))]
+    if nominal := privacy.get("nominal"):
+        lines += ["", "Nominal figures, which are no guarantee:"]
+        lines += [f"  - epsilon {n['epsilon']:.1f} for {n['steps']:,} step(s): {n['counts']}" for n in nominal]
+    lines += ["", f"  {'release':<22}{'patients':<10}{'steps':>6}{'sampled':>9}{'noise':>9}"]
     lines += [
         f"  {r['name']:<22}{r['patients']:<10}{r['steps']:>6}{r['sample_rate']:>9.0%}{r['noise_multiplier']:>9.2f}"
         for r in privacy["releases"]

@@ -1,17 +1,21 @@
 """The private step: sample patients, clip each one's gradient, add noise, scale. Every block trains through it."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fedward.data.samples import Samples
 from fedward.models.block import Block
-from fedward.models.objective import Objective
+from fedward.models.objective import FUSED, Objective
 from fedward.privacy.accounting import Mechanism
 from fedward.privacy.gradients import patient_gradients
-from fedward.privacy.noise import add_noise, refresh_torch, sample_patients
+from fedward.privacy.noise import add_noise, refresh_torch, sample_patients, secure_generator
+from fedward.study.schema import Training
 
 # These bound memory and change no result.
 _CHUNK_SAMPLES = 384
@@ -21,25 +25,71 @@ _ROUNDING = 1e-4
 
 
 def local_update(
-    model: Block, samples: Samples, objective: Objective, mechanism: Mechanism, *, size: float
+    model: Block, samples: Samples, objective: Objective, mechanism: Mechanism, *, size: float,
+    progress: float = 0.0, noise_on: str = "step",
 ) -> np.ndarray:
     """Take the mechanism's steps of DP-SGD and return the change in the weights.
 
     `size` is the site's noised size: dividing by the true one would leak it. An empty batch still gets its noise.
+    `progress` is the part of the rounds that is done. FedProx, weight decay and Adam read only noised gradients and
+    public weights, so they cost nothing. `breaches` lists the settings under which this step bounds nothing.
     """
     refresh_torch()
     training = objective.training
     start = model.weights()
     change = np.zeros(len(start))
-    patient = samples.patients()
-    for step in range(mechanism.steps):
+    rate = training.learning_rate * ((1 + math.cos(math.pi * progress)) / 2 if training.schedule == "cosine" else 1)
+    descend, bound = _optimiser(training, rate, start, change), training.clip or 1.0
+    for step, (batch, divisor) in enumerate(_draws(as_units(samples, training), training, mechanism, size)):
         if step:
             model.load(start + change)
-        drawn = sample_patients(patient.max(initial=-1) + 1, mechanism)
-        total = clipped_sum(model, samples.take(drawn[patient]), objective, clip=training.clip)
-        noised = add_noise(total, mechanism, bound=training.clip)
-        change -= training.learning_rate / (mechanism.sample_rate * size) * noised
-    return change
+        if training.clip is None:
+            total = _plain_sum(model, batch, objective)
+            change[:] = model.weights() - start  # running statistics move in the forward pass
+        else:
+            total = clipped_sum(model, batch, objective, clip=training.clip)
+        noised = add_noise(total, mechanism, bound=bound) if noise_on == "step" else total
+        descend(noised / divisor + training.proximal_mu * change)
+    return change if noise_on == "step" else rate * add_noise(change / rate, mechanism, bound=bound)
+
+
+def as_units(samples: Samples, training: Training) -> Samples:
+    """With `clip_per: sample`, each sample is clipped and counted as if it were a patient."""
+    if training.clip_per == "patient":
+        return samples
+    return replace(samples, keys=samples.keys.assign(patient_id=np.arange(len(samples))))
+
+
+def _draws(samples: Samples, training: Training, mechanism: Mechanism, size: float) -> Iterator[tuple[Samples, float]]:
+    """Each step's batch, and what its summed gradient is divided by."""
+    if training.local_epochs is None:
+        patient = samples.patients()
+        for _ in range(mechanism.steps):
+            drawn = sample_patients(patient.max(initial=-1) + 1, mechanism)
+            yield samples.take(drawn[patient]), mechanism.sample_rate * size
+    elif len(samples):
+        for _ in range(training.local_epochs):
+            order = secure_generator().permutation(len(samples))
+            for rows in np.array_split(order, math.ceil(len(samples) / training.batch_size)):
+                yield samples.take(np.sort(rows)), len(rows)
+
+
+def _optimiser(training: Training, rate: float, start: np.ndarray, change: np.ndarray) -> Callable[[np.ndarray], None]:
+    """Moves `change` in place, by one gradient. Adam's moments start anew each round."""
+    moved = torch.from_numpy(change)
+    adam = None if training.optimiser == "sgd" else torch.optim.Adam([moved], rate)
+
+    def descend(gradient: np.ndarray) -> None:
+        decay = training.weight_decay * (start + change)
+        if adam is None:
+            change[:] -= rate * (gradient + decay)
+            return
+        if training.optimiser == "adamw":
+            change[:] -= rate * decay
+        moved.grad = torch.from_numpy(gradient if training.optimiser == "adamw" else gradient + decay)
+        adam.step()
+
+    return descend
 
 
 def clipped_sum(model: Block, samples: Samples, objective: Objective, *, clip: float) -> np.ndarray:
@@ -49,11 +99,8 @@ def clipped_sum(model: Block, samples: Samples, objective: Objective, *, clip: f
     """
     total = torch.zeros(model.size(), dtype=torch.float64, device=model.device())
     for rows, patient in _chunks(samples.patients(), max(1, _CHUNK_GRADIENT_VALUES // model.size())):
-        x, y, owner = (model.tensor(part) for part in (samples.inputs(rows), samples.label[rows], patient))
-        batches = [
-            (owner[source], partial(objective.loss, model, inputs, y[source], weight))
-            for source, inputs, weight in objective.batches(model, x, y)
-        ]
+        owner = model.tensor(patient)
+        batches = [(owner[source], loss) for source, loss in _losses(model, samples, rows, objective)]
         gradients = patient_gradients(model.train(), batches, int(patient[-1]) + 1)
         norm = torch.stack([gradient.norm(dim=1) for gradient in gradients]).norm(dim=0)
         finite = norm.isfinite()
@@ -62,6 +109,31 @@ def clipped_sum(model: Block, samples: Samples, objective: Objective, *, clip: f
         factor = (clip * (1 - _ROUNDING) / norm).clamp(max=1)
         total += torch.cat([factor @ gradient for gradient in gradients])
     return total.cpu().numpy()
+
+
+def _plain_sum(model: Block, samples: Samples, objective: Objective) -> np.ndarray:
+    """The summed gradient with no clipping. Rows may mix."""
+    if not len(samples):
+        return np.zeros(model.size())
+    losses = _losses(model, samples, np.arange(len(samples)), objective)
+    parameters = list(model.train().requires_grad_(True).parameters())
+    try:
+        gradients = torch.autograd.grad([loss() for _, loss in losses], parameters, materialize_grads=True)
+    finally:
+        model.requires_grad_(False)
+    return torch.cat([gradient.flatten() for gradient in gradients]).nan_to_num(0, 0, 0).cpu().double().numpy()
+
+
+def _losses(
+    model: Block, samples: Samples, rows: np.ndarray, objective: Objective
+) -> list[tuple[Tensor, Callable[[], Tensor]]]:
+    """For each batch that is made of `rows`: which of them each of its rows came from, and its summed loss."""
+    x, y = model.tensor(samples.inputs(rows)), model.tensor(samples.label[rows])
+    fused = model.tensor(samples.keys[FUSED].to_numpy(np.float32)[rows]) if FUSED in samples.keys else None
+    return [
+        (source, partial(objective.loss, model, inputs, y[source], weight, None if fused is None else fused[source]))
+        for source, inputs, weight in objective.batches(model, x, y)
+    ]
 
 
 def _chunks(patient: np.ndarray, most_patients: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:

@@ -155,6 +155,11 @@ class _Study(Settings):
     recalibrate: bool = True
     threshold: Literal["event_rate", "youden"] | Annotated[float, Field(gt=0, lt=1)] = "event_rate"
 
+    @property
+    def joint(self) -> bool:
+        """Whether a fusion trains in every round, with the encoders."""
+        return False
+
     def flag_from(self) -> float:
         """The risk from which a sample is flagged. A finished model's study holds Youden's threshold as a number."""
         return self.event_rate if isinstance(self.threshold, str) else self.threshold
@@ -260,6 +265,10 @@ class VerticalStudy(Modalities, _Study):
     labels: Labels = Labels()
     alignment: Alignment = Alignment()
     fusion: Fusion = Fusion()
+
+    @property
+    def joint(self) -> bool:
+        return self.fusion.mode == "joint"
 
     def blocks(self) -> dict[str, Training]:
         return dict.fromkeys(self.modalities, self.training) | {FUSION: self.fusion.training}

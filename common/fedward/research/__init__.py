@@ -1,0 +1,1 @@
+"""What only the paper presets and experiments use. A default run never imports it."""
