@@ -7,6 +7,8 @@
     residuals  two numbers that correct the intercept: noised, charged and encrypted
     bins       test scores in a few bins by outcome: noised, charged and encrypted
     exact      a fine histogram of test scores and a cohort table, encrypted; only if the site allowed it at `join`
+    validation a fine histogram of validation scores, encrypted; only under `threshold: youden`, which is unbounded
+    ring       in a ring, the encrypted answers above leave only here: added to the running sum, and sealed
     decrypt    the sum of the sites' encrypted vectors, if this site is the key holder
     finish     nothing
 
@@ -22,6 +24,7 @@ from functools import partial
 import numpy as np
 
 from fedward.crypto import sums
+from fedward.crypto.identity import Member
 from fedward.data.samples import Samples
 from fedward.errors import Refusal
 from fedward.evaluation.exact import Results
@@ -30,16 +33,18 @@ from fedward.models.build import build
 from fedward.models.objective import Objective
 from fedward.models.trained import Model
 from fedward.privacy import statistics
+from fedward.privacy.accounting import Mechanism
 from fedward.privacy.noise import flip_rate
 from fedward.privacy.plan import BINS, RESIDUALS, size_of, training_of
-from fedward.privacy.split import in_test
-from fedward.privacy.step import local_update
+from fedward.privacy.split import in_test, in_validation
+from fedward.privacy.step import as_units, local_update
 from fedward.study.charter import REHEARSAL
 from fedward.study.schema import LABELS, PREDICTOR, VerticalStudy
+from fedward_client import recipes
 from fedward_client.policy import ledger_run
 from fedward_client.run import SUMS, SiteRun, digest
 from fedward_proto import codec
-from fedward_proto.payloads_pb2 import Key, Reply, Request
+from fedward_proto.payloads_pb2 import Encrypted, Key, Reply, Request, Sealed
 
 # The grid of an encrypted sum holds this many standard deviations of noise.
 _TAIL = 12
@@ -56,8 +61,13 @@ def open_run(run: SiteRun, request: Request) -> Reply:
         offered = ledger_run(run.approval, run.id, request.round)
         if study := run.horizontal():
             samples = run.source.windows(study)
-            test = in_test(samples, study.split, bytes.fromhex(run.identity.split_key))
-            run.keep(PREDICTOR, replace(samples, keys=samples.keys.assign(test=test)))
+            split = samples, study.split, bytes.fromhex(run.identity.split_key)
+            keys = samples.keys.assign(test=in_test(*split), validation=in_validation(*split))
+            run.keep(PREDICTOR, recipes.prepared(study, replace(samples, keys=keys)))
+        elif run.study.augmentation.method == "smotetomek":
+            from fedward.research import smotetomek
+
+            smotetomek.require()
         try:
             run.ledger.offer(offered)
         except Refusal:
@@ -87,19 +97,23 @@ def train(run: SiteRun, request: Request) -> Reply:
     mechanism, training = plan[training_of(block)], run.study.blocks()[block]
     if not 1 <= request.round <= mechanism.releases:
         raise Refusal("That round is outside the run's budget.")
-    flips = 0.0
+    flips, kl_weight = 0.0, run.study.fusion.kl_weight if isinstance(run.study, VerticalStudy) else 0.0
     if isinstance(run.study, VerticalStudy) and plan.labels and LABELS not in run.approval.holds:
         flips = flip_rate(plan.labels, samples_per_patient=run.study.labels.samples_per_patient)
-    model, samples, objective = (
-        run.model(request),
-        run.samples(block, test=False),
-        Objective(training, run.prior, flips),
-    )
-    reach = training.learning_rate * training.clip * mechanism.steps / mechanism.sample_rate
+    model, samples = run.model(request), run.samples(block, test=False)
+    objective = Objective(training, run.prior, flips, kl_weight)
+    reach = training.learning_rate * (training.clip or 1) * mechanism.steps / mechanism.sample_rate
+    if not mechanism.bounded or training.optimiser != "sgd":  # the clip does not bound these steps
+        reach = max(reach, 1)
     send = _weighted(run, request, reach, mechanism.noise)
     own_size = plan.size(block, _size(run, block))
-    change = run.release(mechanism.name, request, lambda m: local_update(model, samples, objective, m, size=own_size))
-    return send(change * own_size)
+    progress, noise_on = (request.round - 1) / mechanism.releases, run.study.privacy.noise_on
+
+    def draw(charged: Mechanism) -> np.ndarray:
+        own = recipes.augmented(run, samples)
+        return local_update(model, own, objective, charged, size=own_size, progress=progress, noise_on=noise_on)
+
+    return send(run.release(mechanism.name, request, draw) * own_size)
 
 
 def residuals(run: SiteRun, request: Request) -> Reply:
@@ -127,9 +141,30 @@ def exact(run: SiteRun, request: Request) -> Reply:
     return encrypt(Results.of(run.study, model, request.intercept, *parts).pack(), 0)
 
 
+def validation(run: SiteRun, request: Request) -> Reply:
+    if run.study.threshold != "youden":
+        raise Refusal("The approved study takes no threshold from validation scores.")
+    from fedward.research import youden
+
+    samples = run.samples(_of_last_block(run, request).block, test=False, validation=True)
+    logits, encrypt = run.model(request).logits(samples) + request.intercept, run.encryptor(request)
+    run.ledger.pin(run.id, "validation scores", digest(request))
+    return encrypt(youden.histogram(samples, logits), 0)
+
+
+def ring(run: SiteRun, request: Request) -> Reply:
+    """The first sealed entry names the next site. A second holds the running sum, from the site that it names."""
+    if not request.sealed or not run.ring_file(request.block).exists():
+        raise Refusal("This site has no answer that waits for the ring.")
+    following, *before = request.sealed
+    terms = [_vector(run.ring_file(request.block).read_bytes()), *(_running_sum(run, request, s) for s in before[:1])]
+    total = codec.to_wire(sums.add(terms)).SerializeToString()
+    return Reply(sealed=[Sealed(box=run.identity.seal(total, *_ring_end(run, request, following)))])
+
+
 def decrypt(run: SiteRun, request: Request) -> Reply:
-    total = sums.decrypt(codec.from_wire(request.sums[""]), run.keys(SUMS)[1])
-    return Reply(sum=codec.pack(total, codec.SUM))
+    total = _running_sum(run, request, request.sealed[0]) if request.sealed else codec.from_wire(request.sums[""])
+    return Reply(sum=codec.pack(sums.decrypt(total, run.keys(SUMS)[1]), codec.SUM))
 
 
 def finish(run: SiteRun, request: Request) -> Reply:
@@ -141,8 +176,9 @@ def finish(run: SiteRun, request: Request) -> Reply:
         for block, own in zip(blocks.values(), weights, strict=True):
             block.load(own)
         if (state := run.ledger.run(run.id)) and state.state != "finished":
-            privacy, assets = json.loads(request.summary)["privacy"], run.folder.assets(run.study.name)
-            model = Model(run.study, blocks, request.intercept, run.id, privacy, assets, run.charter.assets)
+            summary, assets = json.loads(request.summary), run.folder.assets(run.study.name)
+            study = run.study.with_threshold(summary.get("threshold"))
+            model = Model(study, blocks, request.intercept, run.id, summary["privacy"], assets, run.charter.assets)
             model.save(run.results / "model")
             write_atomic(run.results / "summary.json", request.summary)
             run.ledger.finish(run.id)
@@ -152,8 +188,22 @@ def finish(run: SiteRun, request: Request) -> Reply:
 
 def _size(run: SiteRun, block: str) -> float:
     """Released once: every later call gets the stored answer."""
-    samples = run.samples(block, test=False)
+    samples = as_units(run.samples(block, test=False), run.study.blocks()[block])
     return float(run.release(size_of(block), Request(), lambda m: statistics.noised_size(samples, m))[0])
+
+
+def _ring_end(run: SiteRun, request: Request, end: Sealed) -> tuple[Member, tuple[str, ...]]:
+    if end.site not in run.charter.roster:
+        raise Refusal("That site is not in the approved roster.")
+    return run.charter.roster[end.site], run.purpose("ring", request.block, str(request.round))
+
+
+def _running_sum(run: SiteRun, request: Request, sealed: Sealed) -> sums.Encrypted:
+    return _vector(run.identity.unseal(sealed.box, *_ring_end(run, request, sealed)))
+
+
+def _vector(content: bytes) -> sums.Encrypted:
+    return codec.from_wire(Encrypted.FromString(content))
 
 
 def _of_last_block(run: SiteRun, request: Request) -> Request:

@@ -1,25 +1,29 @@
-"""A site's part in the papers' recipes. Every setting that reaches these makes the plan unbounded.
-
-validation  a fine histogram of validation scores by outcome: exact, encrypted
-teach       label site -> each site: the fused logits of the training samples that they share; padded and sealed
-learn       nothing
-"""
+"""How a site prepares its samples under the papers' recipes. Under default settings both functions change nothing."""
 
 import json
-from dataclasses import replace
 
 import numpy as np
 
 from fedward.data.samples import Samples
-from fedward.errors import Refusal
 from fedward.files import write_atomic
-from fedward.study.schema import FUSION, LABELS
-from fedward_client.run import SiteRun, digest
-from fedward_proto.payloads_pb2 import Reply, Request
+from fedward.study.schema import HorizontalStudy
+from fedward_client.run import SiteRun
+from fedward_client.sources import DEALT
+
+
+def prepared(study: HorizontalStudy, samples: Samples) -> Samples:
+    """From windows that have their split to those that the run keeps."""
+    if DEALT in samples.keys:
+        samples = samples.take(samples.keys[DEALT].to_numpy())
+    if study.standardise == "site":
+        from fedward.research.standardise import standardised
+
+        samples = standardised(study, samples, ~np.asarray(samples.keys["test"] | samples.keys["validation"]))
+    return samples
 
 
 def augmented(run: SiteRun, samples: Samples) -> Samples:
-    """The round's training samples. The generator is trained anew each time, so a withdrawn patient is not in it."""
+    """A round's training samples. The generator is trained anew each time, so a withdrawn patient is not in it."""
     settings, study = run.study.augmentation, run.horizontal()
     if settings.method == "none":
         return samples

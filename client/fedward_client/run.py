@@ -142,7 +142,19 @@ class SiteRun:
         if holder is None or (self.horizontal() is None and holder != self.charter.label_site):
             raise Refusal("That key is not from a key holder of the approved roster.")
         holder.verify(request.key.key, request.key.signature, self.purpose("key", use, request.screening))
-        return lambda values, grid: pb.Reply(encrypted=codec.to_wire(sums.encrypt(values, grid, request.key.key)))
+
+        def encrypt(values: np.ndarray, grid: int) -> pb.Reply:
+            encrypted = codec.to_wire(sums.encrypt(values, grid, request.key.key))
+            if use != SUMS or self.study.federation.topology == "star":
+                return pb.Reply(encrypted=encrypted)
+            write_atomic(self.ring_file(request.block), encrypted.SerializeToString(), secret=True)
+            return pb.Reply()
+
+        return encrypt
+
+    def ring_file(self, block: str) -> Path:
+        """In a ring, a site's latest encrypted answer waits here for the running sum."""
+        return self.stage("") / f"{self.own_block(block)}.ring"
 
     def clear(self, screening: str = "") -> None:
         """Delete the per-patient files and the keys of a screening, or of the whole run."""

@@ -1,6 +1,7 @@
 """Where a run's patients come from: the site's data, less those who withdrew, or made-up data for a rehearsal."""
 
 import logging
+from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
@@ -10,9 +11,13 @@ from fedward.data.horizontal import read_windows
 from fedward.data.samples import Samples
 from fedward.data.vertical import KEYS, read_labels, read_modality
 from fedward.study.charter import check_assets
+from fedward.study.cohort import DEALT_WINDOWS
 from fedward.study.modalities import QUALITY_INDICATORS
 from fedward.study.schema import HorizontalStudy, VerticalStudy
 from fedward_client.folder import Approval, SiteFolder
+
+# The column of a window's keys that says whether a simulation dealt it to this site.
+DEALT = "dealt"
 
 log = logging.getLogger("fedward")
 
@@ -34,6 +39,10 @@ class SiteData:
 
     def windows(self, study: HorizontalStudy) -> Samples:
         samples = read_windows(study, *self._files, allow_empty=True).samples
+        if study.deal_by == "window" and (listed := self._approval.data.with_name(DEALT_WINDOWS)).exists():
+            own = pd.MultiIndex.from_frame(pd.read_parquet(listed))
+            dealt = pd.MultiIndex.from_frame(samples.keys).isin(own)
+            samples = replace(samples, keys=samples.keys.assign(**{DEALT: dealt}))
         return samples.without(self._folder.withdrawn(samples.keys["patient_id"]))
 
     def labels(self, study: VerticalStudy) -> pd.DataFrame:

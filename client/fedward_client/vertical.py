@@ -7,6 +7,11 @@ assign    label site -> each site: slot, split, sample key and label date of the
 accept    nothing
 evidence  each site -> label site: a logit and quality indicators in each slot, not noised; encrypted
 fuse      nothing: the label site keeps the evidence, or in a screening writes the risks
+
+Under `fusion.mode: joint`, which is unbounded, evidence includes the embeddings and leaves every round, and also:
+
+teach     label site -> each site: the fused logits of the training samples that they share; padded and sealed
+learn     nothing
 """
 
 from dataclasses import replace
@@ -20,6 +25,7 @@ from fedward.data.samples import UNLABELLED, Samples
 from fedward.data.table import write_csv
 from fedward.errors import Refusal
 from fedward.models import fusion
+from fedward.models.objective import FUSED
 from fedward.models.trained import Model
 from fedward.prediction import as_written, places, risks, with_evidence
 from fedward.privacy.accounting import Mechanism
@@ -115,18 +121,18 @@ def evidence(run: SiteRun, request: Request) -> Reply:
         encoder = _own_model(run).blocks[request.block]
         request.weights = codec.pack(encoder.weights(), codec.WEIGHTS)
     model, encrypt = run.model(request), run.encryptor(request, EVIDENCE)
-    run.ledger.pin(run.id, f"evidence from {request.block}", digest(request))
-    slots = np.zeros((study.alignment.max_samples, fusion.EVIDENCE))
+    run.ledger.pin(run.id, f"evidence from {request.block}", "every round" if study.joint else digest(request))
+    slots = np.zeros((study.alignment.max_samples, fusion.evidence_width(study)))
     slots[samples.keys["slot"]] = fusion.evidence(model, samples)
     return encrypt(slots, sums.grid_for(fusion.LARGEST_LOGIT))
 
 
 def fuse(run: SiteRun, request: Request) -> Reply:
     study = run.vertical(holding=LABELS)
-    if run.samples_file(FUSION, request.screening).exists():
+    if run.samples_file(FUSION, request.screening).exists() and not study.joint:
         return Reply()
     wanted, secret = _wanted(run, request.screening), run.keys(EVIDENCE, request.screening)[1]
-    shape = study.alignment.max_samples, fusion.EVIDENCE
+    shape = study.alignment.max_samples, fusion.evidence_width(study)
     if set(request.sums) != set(study.modalities) or any(s.length != np.prod(shape) for s in request.sums.values()):
         raise Refusal("The evidence does not have the shape that the study gives it.")
     slots = [sums.decrypt(codec.from_wire(request.sums[name]), secret).reshape(shape) for name in study.modalities]
@@ -143,6 +149,34 @@ def fuse(run: SiteRun, request: Request) -> Reply:
     else:
         run.keep(FUSION, _with_places(inputs.samples, wanted))
     return Reply()
+
+
+def teach(run: SiteRun, request: Request) -> Reply:
+    study = _joint(run, holding=LABELS)
+    samples, shared = run.samples(FUSION, test=False), _shared(run, study, request)
+    fused = samples.keys.assign(logit=run.model(request).logits(samples) + run.prior)
+    sealed = []
+    for block in study.modalities:
+        for site in run.charter.sites_of(block):
+            own = fused.merge(shared[(shared["site"] == site) & (shared["block"] == block)], on="patient_id")
+            slots = np.full(study.alignment.max_samples, np.nan, codec.WEIGHTS)
+            slots[own["slot"]] = own["logit"]
+            sealed.append(_seal(run, request, "teach", site, block, slots.tobytes()))
+    return Reply(sealed=sealed)
+
+
+def learn(run: SiteRun, request: Request) -> Reply:
+    _joint(run, holding=request.block)
+    slots = np.frombuffer(_unseal(run, request, "teach"), codec.WEIGHTS)
+    samples = Samples.load(run.samples_file(request.block))
+    run.keep(request.block, replace(samples, keys=samples.keys.assign(**{FUSED: slots[samples.keys["slot"]]})))
+    return Reply()
+
+
+def _joint(run: SiteRun, *, holding: str) -> VerticalStudy:
+    if not (study := run.vertical(holding=holding)).joint:
+        raise Refusal("The approved study does not train jointly.")
+    return study
 
 
 def _own_model(run: SiteRun) -> Model:

@@ -8,6 +8,8 @@ import numpy as np
 
 from fedward.data import horizontal, vertical
 from fedward.errors import FedwardError
+from fedward.files import write_atomic
+from fedward.study.cohort import DEALT_WINDOWS
 from fedward.study.mapping import Mapping
 from fedward.study.schema import LABELS, HorizontalStudy, Role, Study, VerticalStudy
 
@@ -50,6 +52,8 @@ def deal_visits(
             for v, name, text in zip(values, site_names(len(values)), plain, strict=True)
         }
         site_of = {patient: names[value] for patient, value in given.items()}
+    elif study.deal_by == "window":
+        return _deal_windows(study, data, windows, out, sites or DEFAULT_SITES, alpha, np.random.default_rng(seed))
     else:
         ever = windows.samples.keys.assign(label=windows.samples.label).groupby("patient_id")["label"].max()
         count = sites or DEFAULT_SITES
@@ -62,6 +66,30 @@ def deal_visits(
         site_of = dict(zip(ever.index, np.array(site_names(count))[chosen].tolist(), strict=True))
     folders = {site: out / site / "data" for site in sorted(set(site_of.values()))}
     return horizontal.write_shards(study, data, windows.mapping, site_of, folders)
+
+
+def _deal_windows(
+    study: HorizontalStudy,
+    data: Path,
+    windows: horizontal.Windows,
+    out: Path,
+    sites: int,
+    alpha: float,
+    random: np.random.Generator,
+) -> Shards:
+    """A site gets the list of its windows and all visits of their patients, so every site splits a patient alike."""
+    if len(windows.samples) < sites * FEWEST_PATIENTS:
+        raise FedwardError(
+            f"{data} has {len(windows.samples)} eligible window(s), and {sites} site(s) need {FEWEST_PATIENTS} each. "
+            "Use fewer --sites."
+        )
+    chosen, shards = dirichlet(windows.samples.label, sites, alpha, random), Shards()
+    for number, site in enumerate(site_names(sites)):
+        own, folder = windows.samples.keys[chosen == number], out / site / "data"
+        patients = dict.fromkeys(own["patient_id"], site)
+        shards |= horizontal.write_shards(study, data, windows.mapping, patients, {site: folder})
+        write_atomic(folder / DEALT_WINDOWS, own.to_parquet(index=False), secret=True)
+    return shards
 
 
 def deal_modalities(study: VerticalStudy, data: Path, mapping: Mapping, out: Path, *, seed: int) -> Shards:

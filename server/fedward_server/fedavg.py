@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -15,9 +15,9 @@ def start(arrays: Arrays, block: str, weights: np.ndarray) -> None:
     arrays |= {block: weights, f"{block}/velocity": np.zeros_like(weights), f"{block}/mean": weights.copy()}
 
 
-def draw(sites: Sequence[str], participation: float, seed: str) -> list[str]:
-    """The sites of one round. A repeated round draws the same ones, and no privacy is claimed from the draw."""
-    drawn = random.Random(seed).sample(sites, max(1, round(participation * len(sites))))
+def draw(sites: Sequence[str], participation: float, seed: str, lost: Callable[[str], bool]) -> list[str]:
+    """The sites of one round, lost ones last. No privacy is claimed from the draw, so it may be repeatable."""
+    drawn = sorted(random.Random(seed).sample(sites, len(sites)), key=lost)[: max(1, round(participation * len(sites)))]
     return [site for site in sites if site in drawn]
 
 

@@ -52,7 +52,7 @@ class Model:
             "intended_use": f"{self.study.intended_use} {NOT_A_DEVICE}",
             "label_rule": label_rule(self.study),
             "intercept": self.intercept,
-            "threshold": self.study.event_rate,
+            "threshold": self.study.flag_from(),
             "privacy": self.privacy,
             "assets": self.asset_digests,
             "study": self.study.model_dump(mode="json"),

@@ -11,6 +11,8 @@ from fedward.study.settings import Settings
 PATIENT = "patient_id"
 TIME = "visit_date"
 EVENT_TIME = "event_time"
+# Beside a simulated site's visits under `deal_by: window`: the keys of the windows that are its own.
+DEALT_WINDOWS = "dealt-windows.parquet"
 
 
 class Input(NamedTuple):

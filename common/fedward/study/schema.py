@@ -164,6 +164,12 @@ class _Study(Settings):
         """The risk from which a sample is flagged. A finished model's study holds Youden's threshold as a number."""
         return self.event_rate if isinstance(self.threshold, str) else self.threshold
 
+    def with_threshold(self, found: float | None) -> Self:
+        """The study of a finished model. Only `youden` takes a threshold from the run."""
+        if self.threshold != "youden" or found is None or not 0 < found < 1:
+            return self
+        return self.model_copy(update={"threshold": found})
+
     @model_validator(mode="after")
     def _youden_has_a_validation_set(self) -> Self:
         if self.threshold == "youden" and not self.split.validation:
