@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from fedward.data.findings import Findings
 from fedward.data.samples import Samples
 from fedward.errors import FedwardError
 from fedward.study.schema import HorizontalStudy
@@ -23,11 +24,12 @@ def standardised(study: HorizontalStudy, samples: Samples, reference: np.ndarray
     return replace(samples, rows=np.where(continuous, scores, samples.rows))
 
 
-def for_scoring(study: HorizontalStudy, samples: Samples) -> Samples:
+def for_scoring(study: HorizontalStudy, samples: Samples, findings: Findings) -> Samples:
     """Such a model carries no scale, so the data that it scores has to supply one."""
     if len(samples) < FEWEST_WINDOWS:
         raise FedwardError(
             f"This model was trained with `standardise: site`, so it scales inputs by the data that it is given. That "
             f"takes at least {FEWEST_WINDOWS} visits that can be scored, and there are {len(samples)}."
         )
+    findings.notes.append("This model scales inputs by the data that it is given, so each risk depends on all of them.")
     return standardised(study, samples, np.ones(len(samples), bool))
