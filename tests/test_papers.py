@@ -10,13 +10,13 @@ import pandas as pd
 import pytest
 import torch
 import yaml
-from harness import SMALL_MS, TABLES, DirectGrid, Network, ms_data, summary, table_data
 from sklearn.metrics import roc_curve
 
 from fedward import prediction
 from fedward.data.horizontal import read_windows
 from fedward.data.samples import Samples
 from fedward.errors import FedwardError, Refusal
+from fedward.evaluation.closeness import closeness
 from fedward.models.build import build
 from fedward.models.objective import FUSED, Objective
 from fedward.models.trained import Model
@@ -33,19 +33,20 @@ from fedward_client.policy import ledger_run
 from fedward_client.sources import DEALT, SiteData
 from fedward_proto.payloads_pb2 import Reply, Request
 from fedward_server.federation import Refused
+from harness import SMALL_MS, TABLES, DirectGrid, Network, ms_data, summary, table_data
 
-SMALL_PAPER = [*SMALL_MS, "augmentation.epochs=5", "training.local_epochs=1"]
+SMALL_PAPER = [*SMALL_MS, "augmentation.epochs=3", "training.local_epochs=1", "split.validation=0.3"]
 NO_NOISE = Mechanism(name="training", patients=(0, 1))
 
 
 @pytest.fixture(scope="module")
 def visits(tmp_path_factory):
-    return ms_data(tmp_path_factory.mktemp("visits"), 40)
+    return ms_data(tmp_path_factory.mktemp("visits"), 60)
 
 
 @pytest.fixture(scope="module")
 def windows(visits):
-    return read_windows(load_study("ms"), visits, Mapping()).samples
+    return read_windows(load_study("ms"), visits, Mapping()).samples.take(np.arange(60))
 
 
 def requests(grid, task):
@@ -167,12 +168,11 @@ def test_proxiwganp_fills_the_minority_ratio_and_tau_keeps_it_near_real_windows(
     distance = {}
     for tau in ("1", "null"):
         torch.manual_seed(0)
-        fast = ["augmentation.epochs=30", "augmentation.critic_steps=1", "augmentation.learning_rate=0.01"]
+        fast = ["augmentation.epochs=20", "augmentation.critic_steps=1", "augmentation.learning_rate=0.01"]
         study = load_study("ms-paper", [*SMALL_MS, *fast, f"augmentation.tau={tau}"])
-        real = windows.take(np.arange(60))
-        more, closeness = proxiwganp.augmented(real, study.augmentation, study.model)
-        assert 0.45 <= more.label.mean() < 0.47 and np.array_equal(more.inputs()[:60], real.inputs())
-        distance[tau] = closeness["mean_distance"]
+        more = proxiwganp.augmented(windows, study.augmentation, study.model)
+        assert 0.45 <= more.label.mean() < 0.47 and np.array_equal(more.inputs()[:60], windows.inputs())
+        distance[tau] = closeness(windows.inputs(), more.inputs()[60:])["synthetic_to_real"]["median"]
     assert distance["1"] < distance["null"]
 
 
@@ -223,13 +223,17 @@ def test_ms_paper_trains_and_its_model_predicts(tmp_path, visits):
     folder = network.train()
     found, model = summary(folder), Model.load(folder)
     assert found["privacy"]["epsilon"] is None and found["rounds_completed"] == 2
-    copy = Model.load(network.sites["site-01"].results("ms-paper", found["run"]))
+    copy = Model.load(own := network.sites["site-01"].results("ms-paper", found["run"]))
+    assert "Synthetic and real windows" in (own / "report.html").read_text()
     assert found["threshold"] == model.study.flag_from() == copy.study.flag_from() != model.study.event_rate
-    samples = prediction.read_inputs(model, visits, Mapping(), labelled=True).samples
+    inputs = prediction.read_inputs(model, visits, Mapping(), labelled=True)
+    samples = inputs.samples
     assert samples.rows[np.setdiff1d(samples.window, [-1]), 0].std() == pytest.approx(1, abs=1e-4)
     risks = prediction.risks(model, samples)
-    assert (risks["flag"] == (risks["risk"] >= found["threshold"]))[abs(risks["risk"] - found["threshold"]) > 1e-6].all()
-    confusion = prediction.evaluate(model, samples)["test"]["confusion"]
+    assert (risks["flag"] == (risks["risk"] >= found["threshold"]))[
+        abs(risks["risk"] - found["threshold"]) > 1e-6
+    ].all()
+    confusion = prediction.evaluate(model, inputs)["test"]["confusion"]
     assert confusion["tp"] + confusion["fp"] == risks["flag"].sum()
 
 
@@ -291,6 +295,10 @@ def test_participation_fedprox_and_the_ring_keep_the_default_promise(tmp_path, v
     assert 2.9 < found["privacy"]["epsilon"] <= 3
 
 
-def test_the_two_lambdas_keep_the_default_vertical_promise(tmp_path):
-    network = Network.tables(tmp_path, overrides=["fusion.kl_weight=0.1", "fusion.sparsity_weight=0.1"])
-    assert 2.9 < summary(network.train())["privacy"]["epsilon"] <= 3
+def test_the_two_lambdas_keep_the_default_vertical_promise():
+    study = load_study("glaucoma", ["fusion.kl_weight=5", "fusion.sparsity_weight=5"])
+    model, rows = build(study, "fusion"), np.random.default_rng(0).random((1, 3, 4), np.float32)
+    patient = Samples(pd.DataFrame({"patient_id": ["a"]}), rows, np.ones(1, np.int8))
+    model.load(np.ones(model.size()))
+    total = clipped_sum(model, patient, Objective(study.fusion.training, 0.0), clip=0.1)
+    assert make_plan(study).epsilon() <= 0.5 and np.linalg.norm(total) == pytest.approx(0.1, rel=0.01)

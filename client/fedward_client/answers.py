@@ -205,7 +205,10 @@ def _report(run: SiteRun, model: Model, summary: str) -> None:
     own = [block for block in model.blocks if run.identity.name in run.charter.sites_of(block)]
     try:
         held = {block: Samples.load(path) for block in own if (path := run.samples_file(block)).exists()}
-        write_site_report(run.results, model, run.identity.name, held, json.loads(summary))
+        if run.study.split.validation:
+            held = {block: samples.take(~samples.keys["validation"].to_numpy()) for block, samples in held.items()}
+        closeness = recipes.last_closeness(run)
+        write_site_report(run.results, model, run.identity.name, held, json.loads(summary), closeness=closeness)
     except OSError:
         raise
     except Exception:

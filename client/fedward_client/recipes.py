@@ -1,6 +1,7 @@
-"""How a site prepares its samples under the papers' recipes. Under default settings both functions change nothing."""
+"""How a site prepares its samples under the papers' recipes. Under default settings nothing changes."""
 
 import json
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +10,8 @@ from fedward.files import write_atomic
 from fedward.study.schema import HorizontalStudy
 from fedward_client.run import SiteRun
 from fedward_client.sources import DEALT
+
+_CLOSENESS = "closeness.json"
 
 
 def prepared(study: HorizontalStudy, samples: Samples) -> Samples:
@@ -27,11 +30,17 @@ def augmented(run: SiteRun, samples: Samples) -> Samples:
     settings, study = run.study.augmentation, run.horizontal()
     if settings.method == "none":
         return samples
+    from fedward.evaluation.closeness import closeness
     from fedward.research import proxiwganp, smotetomek
 
     if study is None:
         return smotetomek.resampled(samples)
-    samples, closeness = proxiwganp.augmented(samples, settings, study.model, run.device)
-    if closeness and not run.rehearsal:
-        write_atomic(run.results / "synthetic-windows.json", json.dumps(closeness, indent=1), secret=True)
-    return samples
+    more = proxiwganp.augmented(samples, settings, study.model, run.device)
+    real, made = samples.inputs(samples.label == 1), more.inputs(slice(len(samples), None))
+    write_atomic(run.work / _CLOSENESS, json.dumps(closeness(real, made)), secret=True)
+    return more
+
+
+def last_closeness(run: SiteRun) -> dict[str, Any] | None:
+    """How alike the latest synthetic events and the real ones were, for the site's own report."""
+    return json.loads(path.read_bytes()) if (path := run.work / _CLOSENESS).exists() else None

@@ -29,7 +29,9 @@ def evidence_width(study: VerticalStudy) -> int:
 def evidence(encoder: Block, samples: Samples) -> np.ndarray:
     """What a site tells the label site about each sample: [samples, evidence_width]."""
     assert samples.quality is not None
-    rows = np.column_stack([np.ones(len(samples)), encoder.logits(samples), samples.quality, encoder.embeddings(samples)])
+    rows = np.column_stack(
+        [np.ones(len(samples)), encoder.logits(samples), samples.quality, encoder.embeddings(samples)]
+    )
     return np.where(np.isfinite(rows).all(axis=1, keepdims=True), rows.clip(-LARGEST_LOGIT, LARGEST_LOGIT), 0)
 
 

@@ -22,7 +22,9 @@ class Objective:
     flip_rate: float = 0.0
     kl_weight: float = 0.0
 
-    def loss(self, model: Block, x: Tensor, y: Tensor, weight: Tensor | float = 1.0, fused: Tensor | None = None) -> Tensor:
+    def loss(
+        self, model: Block, x: Tensor, y: Tensor, weight: Tensor | float = 1.0, fused: Tensor | None = None
+    ) -> Tensor:
         """The weighted sum of the rows' losses. `fused` holds logits to agree with, and NaN for a row without one."""
         logit = model(x) + self.intercept
         penalty = weight * model.penalty(x, logit, self.intercept)

@@ -25,8 +25,14 @@ _ROUNDING = 1e-4
 
 
 def local_update(
-    model: Block, samples: Samples, objective: Objective, mechanism: Mechanism, *, size: float,
-    progress: float = 0.0, noise_on: str = "step",
+    model: Block,
+    samples: Samples,
+    objective: Objective,
+    mechanism: Mechanism,
+    *,
+    size: float,
+    progress: float = 0.0,
+    noise_on: str = "step",
 ) -> np.ndarray:
     """Take the mechanism's steps of DP-SGD and return the change in the weights.
 

@@ -72,56 +72,36 @@ class ProxiWGANP:
 
     def proximity(self, made: Tensor, rows: Tensor) -> Tensor:
         """The squared distance to the nearest real window of the same class, where that distance is above tau."""
-        squared = self.squared_distance(made, rows)
-        return squared * (squared > (math.inf if self.settings.tau is None else self.settings.tau**2))
-
-    def squared_distance(self, made: Tensor, rows: Tensor) -> Tensor:
         distances = torch.cdist(made.detach().flatten(1), self.x.flatten(1))
         nearest = distances.masked_fill(self.y[rows, None] != self.y, math.inf).argmin(1)
-        return (made - self.x[nearest]).square().sum((1, 2))
+        squared = (made - self.x[nearest]).square().sum((1, 2))
+        return squared * (squared > (math.inf if self.settings.tau is None else self.settings.tau**2))
 
     def _score(self, x: Tensor, rows: Tensor) -> Tensor:
         return self.critic(x, self.real[rows], self.y[rows]).sum((1, 2)) / self.real[rows].sum(1)
 
 
-def augmented(
-    samples: Samples, settings: Augmentation, network: Network, device: str = "cpu"
-) -> tuple[Samples, dict[str, float]]:
-    """The samples, with synthetic events up to the minority ratio, and how close those are to real events."""
+def augmented(samples: Samples, settings: Augmentation, network: Network, device: str = "cpu") -> Samples:
+    """The samples, and after them synthetic events up to the minority ratio."""
     assert samples.window is not None
     events = np.flatnonzero(samples.label == 1)
     count = math.ceil((settings.minority_ratio * len(samples) - len(events)) / (1 - settings.minority_ratio))
     if count <= 0 or not len(events):
-        return samples, {}
+        return samples
     windows, label = (torch.tensor(part, device=device) for part in (samples.inputs(), samples.label))
     gan = ProxiWGANP(windows, label, settings, network)
     gan.fit()
     like = torch.tensor(events)[torch.randint(len(events), [count])]
     with torch.no_grad():
-        made = gan.generate(like)
-        distance = gan.squared_distance(made, like).sqrt().cpu().numpy()
-    rows = made.flatten(0, 1).cpu().numpy()
+        rows = gan.generate(like).flatten(0, 1).cpu().numpy()
     places = len(samples.rows) + np.arange(len(rows), dtype=np.int32).reshape(count, -1)
     keys = pd.DataFrame({"patient_id": [f"\0synthetic-{number}" for number in range(count)]})
-    closeness = {"windows": count, "mean_distance": distance.mean(), "median_distance": np.median(distance)}
-    closeness |= _separation(gan.x[events].flatten(1).cpu().numpy(), rows.reshape(count, -1))
     return Samples(
         keys=pd.concat([samples.keys, keys], ignore_index=True),
         rows=np.concatenate([samples.rows, rows]),
         label=np.concatenate([samples.label, np.ones(count, np.int8)]),
         window=np.concatenate([samples.window, np.where(samples.window[like.numpy()] >= 0, places, -1)]),
-    ), {name: float(value) for name, value in closeness.items()}
-
-
-def _separation(true: np.ndarray, made: np.ndarray, folds: int = 3) -> dict[str, float]:
-    """The cross-validated AUROC of a forest that tells synthetic windows from real ones. 0.5 cannot tell."""
-    from sklearn.ensemble import RandomForestClassifier
-    from sklearn.model_selection import cross_val_score
-
-    if min(len(true), len(made)) < folds:
-        return {}
-    x, y = np.concatenate([true, made]), np.repeat([0, 1], [len(true), len(made)])
-    return {"classifier_auroc": cross_val_score(RandomForestClassifier(30), x, y, cv=folds, scoring="roc_auc").mean()}
+    )
 
 
 def _descend(optimiser: torch.optim.Optimizer, loss: Tensor) -> None:
