@@ -12,4 +12,4 @@ def write_scores(run: SiteRun, model: Model) -> None:
     if run.identity.name in run.charter.sites_of(block):
         parts = [run.samples(block, test=test) for test in (False, True)]
         frames = [part.keys.assign(label=part.label, logit=model.last.logits(part) + model.intercept) for part in parts]
-        write_frame(run.results / "scores.parquet", pd.concat(frames).assign(threshold=model.study.event_rate))
+        write_frame(run.results / "scores.parquet", pd.concat(frames).assign(threshold=model.threshold))

@@ -145,20 +145,20 @@ def simulate(
 @app.command()
 def demo(
     out: Out,
-    disease: Annotated[str | None, typer.Argument(help="ms or glaucoma. Default: both.")] = None,
+    disease: Annotated[str | None, typer.Argument(help="A preset. Default: both ms and glaucoma.")] = None,
     rounds: RoundsOption = None,
     patients: Patients = None,
     overrides: SetOption = None,
     seed: Seed = 0,
 ) -> None:
     """Make a synthetic cohort, and train on it across ten simulated sites."""
-    from fedward.study.load import load_study
+    from fedward.study.load import disease_of, load_study
     from fedward_deploy import api
     from fedward_deploy.simulate import synthetic_data
 
     for name in [disease] if disease else sorted(diseases.names(), reverse=True):
         folder = out if disease else out / name
-        data = synthetic_data(name, folder, patients=patients, seed=seed)
+        data = synthetic_data(disease_of(name), folder, patients=patients, seed=seed)
         study = load_study(name, overrides or ())
         _conclude(api.simulate(study, data, folder, rounds=rounds, seed=seed, synthetic=True), folder)
 

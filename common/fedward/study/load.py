@@ -28,6 +28,11 @@ def presets() -> dict[str, Path]:
     return {path.stem: path for path in sorted((Path(__file__).parents[1] / "diseases").glob("*/presets/*.yaml"))}
 
 
+def disease_of(name: str) -> str:
+    """The disease that a preset belongs to. Any other name is returned as it is."""
+    return presets()[name].parents[1].name if name in presets() else name
+
+
 def load_study(study: str | Path, overrides: Iterable[str] = (), *, recipe: str | None = None) -> Study:
     """Read a preset or a file, take the method of the preset `recipe`, and apply overrides: `dotted.key=value`."""
     fields = _read(str(study))
