@@ -74,7 +74,7 @@ def test_the_statement_gives_the_papers_figure_the_real_count_and_no_bound():
     claimed, taken = found["nominal"]
     assert found["epsilon"] is None
     assert (claimed["steps"], taken["steps"]) == (100, 7000)
-    assert claimed["epsilon"] == pytest.approx(28, abs=1.5) and taken["epsilon"] > 300
+    assert claimed["epsilon"] == pytest.approx(28, abs=1.5) and taken["epsilon"] == pytest.approx(398, abs=5)
     assert "unbounded" in as_text(found) and "One raw record shapes many" in as_text(found)
     study = load_study("glaucoma-paper")
     found = statement(study, make_plan(study))

@@ -71,11 +71,12 @@ def as_text(privacy: dict[str, Any]) -> str:
     if nominal := privacy.get("nominal"):
         lines += ["", "Nominal figures, which are no guarantee:"]
         lines += [f"  - epsilon {n['epsilon']:.1f} for {n['steps']:,} step(s): {n['counts']}" for n in nominal]
-    lines += ["", f"  {'release':<22}{'patients':<10}{'steps':>6}{'sampled':>9}{'noise':>9}"]
-    lines += [
-        f"  {r['name']:<22}{r['patients']:<10}{r['steps']:>6}{r['sample_rate']:>9.0%}{r['noise_multiplier']:>9.2f}"
-        for r in privacy["releases"]
-    ]
+    if not privacy.get("unbounded_because"):
+        lines += ["", f"  {'release':<22}{'patients':<10}{'steps':>6}{'sampled':>9}{'noise':>9}"]
+        lines += [
+            f"  {r['name']:<22}{r['patients']:<10}{r['steps']:>6}{r['sample_rate']:>9.0%}{r['noise_multiplier']:>9.2f}"
+            for r in privacy["releases"]
+        ]
     if privacy["outside_epsilon"]:
         lines += ["", "Outside epsilon:", *(f"  - {line}" for line in privacy["outside_epsilon"])]
     return "\n".join(lines)

@@ -1,19 +1,22 @@
 """The epsilons that the papers' own accounting gives. None of them is a guarantee."""
 
-import logging
 import math
+import warnings
 from typing import Any
 
-from dp_accounting import GaussianDpEvent, PoissonSampledDpEvent, get_epsilon_gaussian
-from dp_accounting.rdp import RdpAccountant
+from dp_accounting import get_epsilon_gaussian
 
 from fedward.study.schema import Study
 
 
 def renyi_epsilon(sigma: float, sample_rate: float, steps: int, delta: float) -> float:
-    logging.getLogger("absl").setLevel(logging.ERROR)  # it warns of each order that it has to leave out
-    event = PoissonSampledDpEvent(sample_rate, GaussianDpEvent(sigma))
-    return float(RdpAccountant().compose(event, steps).get_epsilon(delta))
+    """By Opacus's Renyi accountant, which the paper used."""
+    from opacus.accountants import RDPAccountant
+
+    accountant = RDPAccountant()
+    accountant.history = [(sigma, sample_rate, steps)]
+    with warnings.catch_warnings(action="ignore"):  # that the best order is at the edge of its grid
+        return float(accountant.get_epsilon(delta))
 
 
 def nominal_figures(study: Study, rounds: int) -> list[dict[str, Any]]:
