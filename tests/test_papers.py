@@ -14,6 +14,7 @@ from sklearn.metrics import roc_curve
 
 from fedward import prediction
 from fedward.data.horizontal import read_windows
+from fedward.data.modalities.text import TextBackbone
 from fedward.data.samples import Samples
 from fedward.errors import FedwardError, Refusal
 from fedward.evaluation.closeness import closeness
@@ -29,6 +30,7 @@ from fedward.research import proxiwganp, smotetomek, youden
 from fedward.research.nominal import renyi_epsilon
 from fedward.study.load import load_study, presets
 from fedward.study.mapping import Mapping
+from fedward.study.modalities import TextModality
 from fedward_client.policy import ledger_run
 from fedward_client.sources import DEALT, SiteData
 from fedward_proto.payloads_pb2 import Reply, Request
@@ -302,3 +304,17 @@ def test_the_two_lambdas_keep_the_default_vertical_promise():
     model.load(np.ones(model.size()))
     total = clipped_sum(model, patient, Objective(study.fusion.training, 0.0), clip=0.1)
     assert make_plan(study).epsilon() <= 0.5 and np.linalg.norm(total) == pytest.approx(0.1, rel=0.01)
+
+
+def test_tfidf_and_word_vectors_each_work_alone(tmp_path):
+    fillers = "".join(f"filler{number} 0 0 0 1\n" for number in range(997))
+    (tmp_path / "words.txt").write_text(f"999 4\ncommon 1 0 0 0\n{fillers}rare 1 1 0 0\n")
+    found = {}
+    for encoder in ("word_vectors", "plain_vectors", "tfidf"):
+        spec = TextModality(encoder=encoder, vectors=str(tmp_path / "words.txt"), dimensions=4)
+        (backbone := TextBackbone("notes", spec, tmp_path)).fetch()
+        found[encoder] = backbone.load()(["common rare rare"])[0, :4]
+    plain = np.array([1 + 2**0.5, 2**0.5, 0, 0])
+    assert found["plain_vectors"] == pytest.approx(plain / np.linalg.norm(plain), abs=1e-3)
+    assert found["word_vectors"][1] > found["plain_vectors"][1] + 0.05
+    assert np.flatnonzero(found["tfidf"]).tolist() == [1, 999 % 4] and found["tfidf"][3] > 3 * found["tfidf"][1]
