@@ -6,14 +6,11 @@
     train      a change in the weights: clipped, noised, charged and encrypted
     residuals  two numbers that correct the intercept: noised, charged and encrypted
     bins       test scores in a few bins by outcome: noised, charged and encrypted
-<<<<<<< HEAD
     exact      a fine histogram of test scores and a cohort table, encrypted; only if the site allowed it at `join`
     validation a fine histogram of validation scores, encrypted; only under `threshold: youden`, which is unbounded
     ring       in a ring, the encrypted answers above leave only here: added to the running sum, and sealed
-=======
     exact      a fine histogram of test scores, bootstrap replicates of four risk bands, and a cohort table,
                encrypted; only if the site allowed it at `join`
->>>>>>> main
     decrypt    the sum of the sites' encrypted vectors, if this site is the key holder
     finish     nothing
 
@@ -29,6 +26,7 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import pandas as pd
 
 from fedward.crypto import sums
 from fedward.crypto.identity import Member
@@ -208,7 +206,10 @@ def _report(run: SiteRun, model: Model, summary: str) -> None:
         if run.study.split.validation:
             held = {block: samples.take(~samples.keys["validation"].to_numpy()) for block, samples in held.items()}
         closeness = recipes.last_closeness(run)
-        write_site_report(run.results, model, run.identity.name, held, json.loads(summary), closeness=closeness)
+        shared = pd.read_parquet(path) if (path := run.stage("") / "shared.parquet").exists() else None
+        write_site_report(
+            run.results, model, run.identity.name, held, json.loads(summary), shared=shared, closeness=closeness
+        )
     except OSError:
         raise
     except Exception:
