@@ -24,6 +24,7 @@ from fedward.models.trained import Model
 from fedward.privacy.accounting import Mechanism
 from fedward.privacy.breaches import breaches
 from fedward.privacy.plan import make_plan
+from fedward.privacy.split import in_test, in_validation
 from fedward.privacy.statement import as_text, statement
 from fedward.privacy.step import clipped_sum, local_update
 from fedward.research import proxiwganp, smotetomek, youden
@@ -176,6 +177,14 @@ def test_proxiwganp_fills_the_minority_ratio_and_tau_keeps_it_near_real_windows(
         assert 0.45 <= more.label.mean() < 0.47 and np.array_equal(more.inputs()[:60], windows.inputs())
         distance[tau] = closeness(windows.inputs(), more.inputs()[60:])["synthetic_to_real"]["median"]
     assert distance["1"] < distance["null"]
+
+
+def test_the_temporal_split_is_70_10_20_in_order_of_time(visits):
+    study = load_study("ms-paper")
+    samples = read_windows(study, visits, Mapping()).samples
+    part = in_validation(samples, study.split, b"") + 2 * in_test(samples, study.split, b"")
+    assert np.bincount(part) / len(part) == pytest.approx([0.7, 0.1, 0.2], abs=0.04)
+    assert (np.diff(3 * samples.patients() + part) >= 0).all()
 
 
 def test_youdens_threshold_agrees_with_scikit_learn():

@@ -24,4 +24,5 @@ def in_test(samples: Samples, split: Split, key: bytes) -> np.ndarray:
     if split.by == "patient":
         return (positions(key, samples.keys["patient_id"].unique()) < split.test)[patient]
     earlier = np.arange(len(samples)) - np.searchsorted(patient, patient)
-    return earlier >= np.ceil(np.bincount(patient)[patient] * (1 - split.test) - 1e-9)
+    slack = 0.5 if split.validation else 0  # two cuts that both round toward training would leave little to test
+    return earlier >= np.ceil(np.bincount(patient)[patient] * (1 - split.test) - slack - 1e-9)
