@@ -3,6 +3,7 @@ import pytest
 import torch
 from torch import nn
 
+from fedward.models.block import Block
 from fedward.models.build import build
 from fedward.models.encoders import SignalEncoder
 from fedward.models.fusion import FusionAttention
@@ -100,20 +101,25 @@ def test_pgd_raises_the_loss_and_moves_only_real_continuous_inputs_within_its_ra
         assert objective.loss(model, moved[[row]], y[[row]]) > objective.loss(model, x[[row]], y[[row]])
 
 
+class Identity(Block):
+    def forward(self, x):
+        return x
+
+
 def test_the_losses_equal_their_references():
     from torchvision.ops import sigmoid_focal_loss
 
     z, y = torch.linspace(-6, 6, 40), torch.arange(40) % 2
     plain = nn.functional.binary_cross_entropy_with_logits(z + 0.5, y.float(), reduction="sum")
-    torch.testing.assert_close(Objective(Training(), 0.5).loss(lambda x: x, z, y), plain)
+    torch.testing.assert_close(Objective(Training(), 0.5).loss(Identity(), z, y), plain)
     focal = sigmoid_focal_loss(z, y.float(), reduction="sum")
-    torch.testing.assert_close(Objective(Training(loss="focal"), 0).loss(lambda x: x, z, y), focal)
+    torch.testing.assert_close(Objective(Training(loss="focal"), 0).loss(Identity(), z, y), focal)
 
 
 def test_the_loss_on_flipped_labels_is_least_at_the_true_rate():
     seen = (torch.arange(1000) < 1000 * (0.3 * 0.8 + 0.7 * 0.2)).long()
     rates = torch.linspace(0.05, 0.95, 19)
-    losses = [Objective(Training(), 0, 0.2).loss(lambda x: x, rate.logit().expand(1000), seen) for rate in rates]
+    losses = [Objective(Training(), 0, 0.2).loss(Identity(), rate.logit().expand(1000), seen) for rate in rates]
     assert rates[np.argmin(losses)] == pytest.approx(0.3)
 
 

@@ -132,7 +132,8 @@ def train_through_crashes(network, monkeypatch):
             folder = network.train(Scripted(network, dying))
             break
     monkeypatch.undo()
-    assert {step[1] for step, _ in sites} == set(TASKS) if network.study.kind == "vertical" else len(sites) > 50
+    tasks = set(TASKS) - {"validation", "ring", "teach", "learn"}  # those of default studies
+    assert {step[1] for step, _ in sites} == tasks if network.study.kind == "vertical" else len(sites) > 50
     assert len(server) > 50
     return folder
 

@@ -29,6 +29,8 @@ TASKS: dict[str, Callable[[SiteRun, Request], Reply]] = {
     "residuals": answers.residuals,
     "bins": answers.bins,
     "exact": answers.exact,
+    "validation": answers.validation,
+    "ring": answers.ring,
     "decrypt": answers.decrypt,
     "finish": answers.finish,
     "offer": vertical.offer,
@@ -38,6 +40,8 @@ TASKS: dict[str, Callable[[SiteRun, Request], Reply]] = {
     "evidence_key": vertical.evidence_key,
     "evidence": vertical.evidence,
     "fuse": vertical.fuse,
+    "teach": vertical.teach,
+    "learn": vertical.learn,
 }
 # All that the server learns of any other error, whose own text may name a patient.
 PROBLEM = "The site met a problem. Its operator will find it in the site's log."

@@ -41,6 +41,7 @@ class Checkpoint:
     sizes: dict[str, dict[str, float]] = field(default_factory=dict)
     exact_sites: list[str] = field(default_factory=list)  # in the one exact sum that may be opened
     intercept: float = 0.0
+    threshold: float | None = None  # Youden's, if the study asks for it
     summary: dict[str, Any] = field(default_factory=dict)
     delivered: list[str] = field(default_factory=list)
 

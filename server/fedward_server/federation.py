@@ -15,6 +15,7 @@ from fedward.errors import FedwardError, Refusal
 from fedward.study.charter import Charter
 from fedward_proto import codec, link
 from fedward_proto.payloads_pb2 import Encrypted, Key, Reply, Request
+from fedward_server import ring
 from fedward_server.audit import AuditLog
 
 # A site whose reply is malformed is asked this many times in all.
@@ -49,8 +50,9 @@ class Federation:
         self.key: Key | None = None
         grid.names = {node: site for site, node in self.nodes.items()}
 
-    def quorum(self, block: str) -> int:
-        return math.ceil(self.settings.quorum * len(self.charter.sites_of(block)) - 1e-9)
+    def quorum(self, block: str, drawn: int | None = None) -> int:
+        """Of the block's sites, or of the number that a round has `drawn`."""
+        return math.ceil(self.settings.quorum * (drawn or len(self.charter.sites_of(block))) - 1e-9)
 
     def connected(self) -> list[str]:
         heard = set(self.grid.get_node_ids())
@@ -160,12 +162,12 @@ class Federation:
             for _, request, _ in todo.values():
                 request.key.CopyFrom(key)
             asked = {block: self.ask(sites, request) for block, (sites, request, _) in todo.items()}
-            totals = {block: self.add(asked[block], length=todo[block][2], need=self.quorum(block)) for block in todo}
-            for block, (total, sites) in totals.items():
+            totals = {block: total for block, job in todo.items() if (total := self._total(asked[block], block, job))}
+            for block, (to_open, sites) in totals.items():
                 if before_opening:
                     before_opening(sites)
-                opening = self.ask([key.holder], Request(task="decrypt", sums={"": total}))
-                read = partial(_sum, total.length)
+                opening = self.ask([key.holder], to_open)
+                read = partial(_sum, todo[block][2])
                 if replies := self.replies(opening, need=int(len(holders) == 1), check=read):
                     found[block] = read(key.holder, replies[key.holder]), sites
                     continue
@@ -180,6 +182,18 @@ class Federation:
         purpose = self.charter.fingerprint, self.run_id, "key", use, screening
         self.charter.roster[site].verify(reply.key.key, reply.key.signature, purpose)
         reply.key.holder = site
+
+    def _total(self, asked: Asked, block: str, job: Job) -> tuple[Request, list[str]] | None:
+        """The request that opens a job's sum, and the sites in it. None if the job has to start again."""
+        sites, request, length = job
+        need = self.quorum(block, len(sites) if request.task == "train" and self.settings.participation < 1 else None)
+        if self.settings.topology == "star":
+            total, added = self.add(asked, length=length, need=need)
+            return Request(task="decrypt", sums={"": total}), added
+        ready = list(self.replies(asked, need=need))
+        if (found := ring.go_round(self, ready, request, need)) is None and not any(map(self.lost, ready)):
+            raise Refused(f"The run cannot go on at its step '{request.task}': too few sites pass on the ring's sum.")
+        return found
 
     def _key(self, holders: Sequence[str]) -> Key:
         """The key in use, unless its holder is lost and can be replaced."""

@@ -52,12 +52,14 @@ class Coordinator:
             self._once("align", self.align)
         self._once("sizes", lambda: self.ask_sizes(self.first_blocks))
         self.train(self.first_blocks)
-        if self.is_vertical:
-            weights = {block: self._weights(block) for block in self.first_blocks}
-            self._once("evidence", lambda: vertical.send_evidence(self.federation, self.state.sites, weights))
+        if self.is_vertical and not self.study.joint:
+            self._once("evidence", self.send_evidence)
             self._once("fusion size", lambda: self.ask_sizes([FUSION]))
             self.train([FUSION])
-        self._once("calibrate", self.calibrate)
+        if self.study.recalibrate:
+            self._once("calibrate", self.calibrate)
+        if self.study.threshold == "youden":
+            self._once("threshold", self.choose_threshold)
         self._once("evaluate", lambda: self.evaluate(synthetic=synthetic))
         self.finish()
 
@@ -100,23 +102,30 @@ class Coordinator:
         state, rounds = self.state, self.plan[training_of(blocks[0])].releases
         first, started = state.rounds_done.get(blocks[0], 0) + 1, time.monotonic()
         for round_ in range(first, rounds + 1):
-            requests = [Request(task="train", block=b, round=round_, weights=self._weights(b)) for b in blocks]
-            means = self._means(requests, [len(state.arrays[block]) for block in blocks])
-            for block, (update, factor, _) in zip(blocks, means, strict=True):
-                training = self.study.blocks()[block]
-                update = update * fedavg.damping(factor * self.plan.run_noise(block), training, rounds)
-                fedavg.apply(state.arrays, block, update, training, round_=round_, rounds=rounds)
-                convergence.record(state.arrays, self.study, block)
-                state.rounds_done[block] = round_
-            sites, spent = {site for *_, sites in means for site in sites}, self._spent(state.rounds_done)
+            sites = (self._joint_round if self.study.joint else self._round)(blocks, round_, rounds)
+            spent = self._spent(state.rounds_done)
             state.last_round = {"round": round_, "blocks": list(blocks), "sites": sorted(sites)}
             state.last_round["epsilon"] = bounded(spent)
             state.save(self.folder)
             self.federation.audit.write(state.id, state.last_round)
             left = timedelta(seconds=round((time.monotonic() - started) / (round_ - first + 1) * (rounds - round_)))
             name = "Fusion round" if self.is_vertical and FUSION in blocks else "Round"
-            cost = "no privacy" if bounded(spent) is None else f"epsilon {spent:.2f} of {self.plan.epsilon():.2f}"
+            cost = (
+                "epsilon unbounded" if bounded(spent) is None else f"epsilon {spent:.2f} of {self.plan.epsilon():.2f}"
+            )
             log.info("%s %d/%d  %d site(s)  %s  %s left", name, round_, rounds, len(sites), cost, left)
+
+    def send_evidence(self) -> None:
+        vertical.send_evidence(self.federation, self.state.sites, {b: self._weights(b) for b in self.first_blocks})
+
+    def choose_threshold(self) -> None:
+        from fedward.research import youden
+
+        job = self.state.sites[self.last], self._scoring("validation"), youden.LENGTH
+        found = youden.threshold(self.federation.secure_sums({self.last: job}, self._holders())[self.last][0])
+        if found is None:
+            log.warning("The validation set does not have both outcomes, so the threshold is the event rate.")
+        self.state.threshold = found
 
     def calibrate(self) -> None:
         ((residuals, factor, _),) = self._means([self._scoring("residuals")], [2])
@@ -166,11 +175,35 @@ class Coordinator:
         state.save(self.folder)
 
     def _model(self) -> Model:
-        state, study = self.state, self.study
+        state, study = self.state, self.study.with_threshold(self.state.threshold)
         blocks = {block: build(study, block).load(state.arrays[block]) for block in study.blocks()}
         return Model(
             study, blocks, state.intercept, state.id, state.summary["privacy"], self.assets, self.charter.assets
         )
+
+    def _round(self, blocks: Sequence[str], round_: int, rounds: int) -> set[str]:
+        """Update each block by its sites' mean, and return the sites that took part."""
+        state = self.state
+        requests = [Request(task="train", block=b, round=round_, weights=self._weights(b)) for b in blocks]
+        means = self._means(requests, [len(state.arrays[block]) for block in blocks])
+        for block, (update, factor, sites) in zip(blocks, means, strict=True):
+            training = self.study.blocks()[block]
+            gain = len(sites) if training.aggregation == "sum" else 1
+            update = update * gain * fedavg.damping(gain * factor * self.plan.run_noise(block), training, rounds)
+            fedavg.apply(state.arrays, block, update, training, round_=round_, rounds=rounds)
+            convergence.record(state.arrays, self.study, block)
+            state.rounds_done[block] = round_
+        return {site for *_, sites in means for site in sites}
+
+    def _joint_round(self, encoders: Sequence[str], round_: int, rounds: int) -> set[str]:
+        """The encoders learn from the last round's fused logits, and then the fusion from their new embeddings."""
+        if round_ > 1:
+            vertical.send_fused_logits(self.federation, self.state.sites, self._weights(FUSION))
+        sites = self._round(encoders, round_, rounds)
+        self.send_evidence()
+        if FUSION not in self.state.sizes:
+            self.ask_sizes([FUSION])
+        return sites | self._round([FUSION], round_, rounds)
 
     def _exact(self) -> tuple[np.ndarray, list[str]] | None:
         """The pooled exact results. They have no noise, so two sums over different sites would give one site's away."""
@@ -200,7 +233,10 @@ class Coordinator:
         jobs = {}
         for request, length in zip(requests, lengths, strict=True):
             request.sizes.update(self.state.sizes[request.block])
-            jobs[request.block] = self.state.sites[request.block], request, length
+            share = self.study.federation.participation if request.task == "train" else 1
+            seed = f"{self.state.id} {request.block} {request.round}"
+            drawn = fedavg.draw(self.state.sites[request.block], share, seed, self.federation.lost)
+            jobs[request.block] = drawn, request, length
         sums, means = self.federation.secure_sums(jobs, self._holders()), []
         for block in jobs:
             (total, sites), sizes = sums[block], self.state.sizes[block]

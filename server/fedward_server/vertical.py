@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 
 from fedward.errors import Refusal
-from fedward.models.fusion import EVIDENCE
-from fedward.study.schema import VerticalStudy
+from fedward.models.fusion import evidence_width
+from fedward.study.schema import FUSION, VerticalStudy
 from fedward_proto.payloads_pb2 import Reply, Request, Sealed
 from fedward_server.federation import Federation, Take
 
@@ -57,9 +57,17 @@ def send_evidence(
         )
         for block in study.modalities
     }
-    length = study.alignment.max_samples * EVIDENCE
+    length = study.alignment.max_samples * evidence_width(study)
     totals = {block: federation.add(asked[block], length=length, need=len(sites[block]))[0] for block in asked}
     federation.one(label_site, Request(task="fuse", sums=totals, screening=screening, prevalence=prevalence))
+
+
+def send_fused_logits(federation: Federation, sites: Sites, fusion_weights: bytes) -> None:
+    """In joint training, the label site tells each site what the fusion makes of their patients."""
+    ends = {(site, block) for block in _study(federation).modalities for site in sites[block]}
+    request = Request(task="teach", block=FUSION, weights=fusion_weights)
+    sealed = federation.one(federation.charter.label_site.name, request, partial(_check_ends, ends)).sealed
+    _relay(federation, "learn", [end for end in sealed if (end.site, end.block) in ends], "")
 
 
 def screen(
