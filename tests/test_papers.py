@@ -13,9 +13,11 @@ import yaml
 from sklearn.metrics import roc_curve
 
 from fedward import prediction
+from fedward.audit.report import audit
 from fedward.data.horizontal import read_windows
 from fedward.data.modalities.text import TextBackbone
 from fedward.data.samples import Samples
+from fedward.data.vertical import read_labels
 from fedward.errors import FedwardError, Refusal
 from fedward.evaluation.closeness import closeness
 from fedward.models.build import build
@@ -34,7 +36,9 @@ from fedward.study.mapping import Mapping
 from fedward.study.modalities import TextModality
 from fedward_client.policy import ledger_run
 from fedward_client.sources import DEALT, SiteData
+from fedward_client.stored import write_frame
 from fedward_proto.payloads_pb2 import Reply, Request
+from fedward_server import vertical
 from fedward_server.federation import Refused
 from harness import SMALL_MS, TABLES, DirectGrid, Network, ms_data, summary, table_data
 
@@ -115,6 +119,12 @@ def test_each_breach_alone_is_refused_by_default_and_charged_as_unbounded(tmp_pa
     site.ledger.set_cap("guarded", 1e9)
     with pytest.raises(Refusal, match="unbounded"):
         site.ledger.offer(replace(run, id="another", dataset="guarded"))
+
+
+def test_an_unbounded_study_has_no_claim_to_audit():
+    study = load_study("ms-paper")
+    with pytest.raises(FedwardError, match="no claim to audit"):
+        audit(study, make_plan(study), trials=20, confidence=0.9, seed=0)
 
 
 def test_batch_norm_cannot_be_had_with_a_bound():
@@ -235,6 +245,7 @@ def test_ms_paper_trains_and_its_model_predicts(tmp_path, visits):
     found, model = summary(folder), Model.load(folder)
     assert found["privacy"]["epsilon"] is None and found["rounds_completed"] == 2
     copy = Model.load(own := network.sites["site-01"].results("ms-paper", found["run"]))
+    assert "One raw record shapes many" in (folder / "report.html").read_text()
     assert "Synthetic and real windows" in (own / "report.html").read_text()
     assert found["threshold"] == model.study.flag_from() == copy.study.flag_from() != model.study.event_rate
     inputs = prediction.read_inputs(model, visits, Mapping(), labelled=True)
@@ -248,7 +259,7 @@ def test_ms_paper_trains_and_its_model_predicts(tmp_path, visits):
     assert confusion["tp"] + confusion["fp"] == risks["flag"].sum()
 
 
-def test_glaucoma_papers_recipe_learns_and_the_server_sees_only_sealed_sums(tmp_path):
+def test_glaucoma_papers_recipe_learns_resumes_and_screens_and_the_server_sees_only_sealed_sums(tmp_path):
     path, data = table_data(tmp_path, 150)
     recipe = yaml.safe_load(presets()["glaucoma-paper"].read_text())
     tables = {key: value for key, value in yaml.safe_load(TABLES).items() if key not in recipe or key == "modalities"}
@@ -257,15 +268,33 @@ def test_glaucoma_papers_recipe_learns_and_the_server_sees_only_sealed_sums(tmp_
     quick += [f"{block}.weight_decay=0" for block in ("training", "fusion.training")]
     quick += [f"{block}.learning_rate=0.002" for block in ("training", "fusion.training")]
     network = Network(tmp_path, path, data, overrides=quick, cap=math.inf, allow_exact=True)
-    folder = network.train(grid := DirectGrid(network))
+
+    class Interrupts(DirectGrid):
+        def answer(self, site, request):
+            if Request.FromString(request).task == "fuse" and requests(self, "teach"):
+                raise KeyboardInterrupt
+            return super().answer(site, request)
+
+    with pytest.raises(KeyboardInterrupt):
+        network.train(Interrupts(network))
+    coordinator = network.coordinator(grid := DirectGrid(network))
+    coordinator.conduct()
+    folder = coordinator.folder
     assert summary(folder)["test"]["auroc"] > 0.75 and summary(folder)["privacy"]["epsilon"] is None
-    assert [len(requests(grid, task)) for task in ("fuse", "teach", "learn")] == [2, 1, 3]
+    assert [len(requests(grid, task)) for task in ("fuse", "teach", "learn")] == [1, 1, 3]  # only round 2 is repeated
     assert not any(reply.encrypted.parts for _, _, reply in requests(grid, "train"))
     assert not any(request.sums for _, request, _ in requests(grid, "decrypt"))
     model = Model.load(folder)
     assert model.last.norm.mean.abs().max() > 0.05
     risks = prediction.risks(model, prediction.read_inputs(model, data, Mapping(), labelled=False).samples)
     assert (risks["attention_left"] + risks["attention_right"]).to_numpy() == pytest.approx(1, abs=1e-4)
+
+    state, clinic = coordinator.state, network.sites["site-03"]
+    queued = read_labels(network.study, data, Mapping(), labelled=False).frame
+    write_frame(clinic.queue(network.study.name), queued)
+    vertical.screen(coordinator.federation, state.sites, state.members, "a-screening", None)
+    screened = pd.read_csv(clinic.results(network.study.name, state.id) / "screenings" / "a-screening.csv")
+    assert screened["risk"].to_numpy() == pytest.approx(risks["risk"].to_numpy(), abs=1e-4)
 
 
 def test_a_ring_that_breaks_starts_again_and_gives_the_stars_sum(tmp_path, visits):

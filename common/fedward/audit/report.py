@@ -9,10 +9,12 @@ from scipy.special import logit
 from fedward.audit import attacks
 from fedward.audit.canaries import shift_bound
 from fedward.audit.patients import free_values
+from fedward.errors import FedwardError
 from fedward.models.block import Block
 from fedward.models.build import build
 from fedward.models.objective import Objective
 from fedward.privacy.accounting import Mechanism, epsilon
+from fedward.privacy.breaches import breaches
 from fedward.privacy.plan import Plan, training_of
 from fedward.privacy.statement import bounded
 from fedward.study.schema import FUSION, Study
@@ -20,6 +22,8 @@ from fedward.study.schema import FUSION, Study
 
 def audit(study: Study, plan: Plan, *, trials: int, confidence: float, seed: int = 0) -> dict[str, Any]:
     """`seed` makes the patients. It reaches no noise, so two audits differ a little."""
+    if reasons := breaches(study):
+        raise FedwardError(f"{study.name} has no bound on epsilon, so there is no claim to audit. {reasons[0]}")
     bound, claimed = lower_bound(study, plan, trials=trials, confidence=confidence, seed=seed), plan.epsilon()
     quiet = replace(plan, mechanisms=tuple(replace(m, noise=0.0) for m in plan.mechanisms))
     found: dict[str, Any] = {
