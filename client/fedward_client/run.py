@@ -99,17 +99,19 @@ class SiteRun:
     def keep(self, block: str, samples: Samples, screening: str = "") -> None:
         """Fix a block's samples for the whole run. Their keys say which are for `test`."""
         samples.save(self.samples_file(block, screening))
+        self._samples.pop(block, None)
 
     def samples_file(self, block: str, screening: str = "") -> Path:
         return self.stage(screening) / f"{self.own_block(block)}.samples"
 
-    def samples(self, block: str, *, test: bool) -> Samples:
+    def samples(self, block: str, *, test: bool, validation: bool = False) -> Samples:
         if block not in self._samples:
             if not self.samples_file(block).exists():
                 raise Refusal("This site has no samples for that step: the run has ended, or has not got that far.")
             self._samples[block] = Samples.load(self.samples_file(block))
         samples = self._samples[block]
-        return samples.take((samples.keys["test"].to_numpy() == test) & (samples.label >= 0))
+        wanted = (samples.keys["test"] == test) & (samples.keys.get("validation", False) == validation)
+        return samples.take(wanted.to_numpy() & (samples.label >= 0))
 
     def model(self, request: pb.Request) -> Block:
         block = self.own_block(request.block)
@@ -140,7 +142,19 @@ class SiteRun:
         if holder is None or (self.horizontal() is None and holder != self.charter.label_site):
             raise Refusal("That key is not from a key holder of the approved roster.")
         holder.verify(request.key.key, request.key.signature, self.purpose("key", use, request.screening))
-        return lambda values, grid: pb.Reply(encrypted=codec.to_wire(sums.encrypt(values, grid, request.key.key)))
+
+        def encrypt(values: np.ndarray, grid: int) -> pb.Reply:
+            encrypted = codec.to_wire(sums.encrypt(values, grid, request.key.key))
+            if use != SUMS or self.study.federation.topology == "star":
+                return pb.Reply(encrypted=encrypted)
+            write_atomic(self.ring_file(request.block), encrypted.SerializeToString(), secret=True)
+            return pb.Reply()
+
+        return encrypt
+
+    def ring_file(self, block: str) -> Path:
+        """In a ring, a site's latest encrypted answer waits here for the running sum."""
+        return self.stage("") / f"{self.own_block(block)}.ring"
 
     def clear(self, screening: str = "") -> None:
         """Delete the per-patient files and the keys of a screening, or of the whole run."""

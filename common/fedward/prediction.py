@@ -14,7 +14,7 @@ from fedward.data.samples import Samples
 from fedward.data.vertical import KEYS, find_table, read_labels, read_modality
 from fedward.errors import FedwardError
 from fedward.evaluation.metrics import flagged
-from fedward.models.fusion import EVIDENCE, FusionAttention, evidence
+from fedward.models.fusion import FusionAttention, evidence, evidence_width
 from fedward.models.trained import Model
 from fedward.study.mapping import Mapping
 from fedward.study.schema import VerticalStudy
@@ -35,9 +35,14 @@ def read_inputs(model: Model, data: Path, mapping: Mapping, *, labelled: bool) -
     study = model.study
     if not isinstance(study, VerticalStudy):
         windows = read_windows(study, data, mapping, labelled=labelled)
-        return Inputs(windows.samples, windows.unscored, {"visits": windows.findings})
+        samples = windows.samples
+        if study.standardise == "site":
+            from fedward.research.standardise import for_scoring
+
+            samples = for_scoring(study, samples, windows.findings)
+        return Inputs(samples, windows.unscored, {"visits": windows.findings})
     wanted = read_labels(study, data, mapping, labelled=labelled).frame
-    rows = np.zeros((len(wanted), len(study.modalities), EVIDENCE), np.float32)
+    rows = np.zeros((len(wanted), len(study.modalities), evidence_width(study)), np.float32)
     findings = {}
     for index, name in enumerate(study.modalities):
         findings[name] = Findings(notes=[f"{data} has no table for {name}: it counts as missing for everyone."])

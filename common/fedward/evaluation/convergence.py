@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from fedward.models.build import build
-from fedward.models.fusion import EVIDENCE
+from fedward.models.fusion import evidence_width
 from fedward.study.schema import FUSION, HorizontalStudy, Study
 
 _PROBES = 32
@@ -38,7 +38,7 @@ def _probes(study: Study, block: str) -> np.ndarray:
         windows[..., -1] = 1
         return windows
     if block == FUSION:
-        evidence = random.random((_PROBES, len(study.modalities), EVIDENCE))
+        evidence = random.random((_PROBES, len(study.modalities), evidence_width(study)))
         evidence[..., 0], evidence[..., 1] = 1, random.normal(size=evidence.shape[:2])
         return evidence
     shape = study.modalities[block].shape()

@@ -20,7 +20,7 @@ from fedward.evaluation.plots import DENSITY_EDGES
 from fedward.evaluation.report import SITE_SUMMARY, page_of, ranked
 from fedward.evaluation.summary import summarise
 from fedward.files import write_atomic
-from fedward.models.fusion import evidence
+from fedward.models.fusion import EVIDENCE, evidence
 from fedward.models.trained import Model
 from fedward.study.cohort import Cohort
 from fedward.study.schema import VerticalStudy
@@ -81,7 +81,7 @@ def write_site_report(
                 "patients": samples.keys["patient_id"].nunique(),
                 "samples": len(samples),
                 "test_samples": int(test.sum()),
-                "quality": rows[:, 2:].mean(axis=0).tolist(),
+                "quality": rows[:, 2:EVIDENCE].mean(axis=0).tolist(),
                 "logits": _density(rows[:, 1]),
             }
     write_atomic(folder / SITE_SUMMARY, json.dumps(found, indent=1, allow_nan=False), secret=True)

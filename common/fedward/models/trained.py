@@ -39,7 +39,7 @@ class Model:
     @property
     def threshold(self) -> float:
         """A risk of this or more is flagged."""
-        return self.study.event_rate
+        return self.study.flag_from()
 
     def save(self, folder: Path) -> None:
         for name in self.asset_digests:

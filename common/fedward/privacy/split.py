@@ -14,9 +14,15 @@ def positions(key: bytes, patient_ids: Iterable[str]) -> np.ndarray:
     return np.array([int.from_bytes(hmac.digest(key, id_.encode(), "sha256")[:6]) / 2**48 for id_ in patient_ids])
 
 
+def in_validation(samples: Samples, split: Split, key: bytes) -> np.ndarray:
+    held_out = split.model_copy(update={"test": split.test + split.validation})
+    return in_test(samples, held_out, key) & ~in_test(samples, split, key)
+
+
 def in_test(samples: Samples, split: Split, key: bytes) -> np.ndarray:
     patient = samples.patients()
     if split.by == "patient":
         return (positions(key, samples.keys["patient_id"].unique()) < split.test)[patient]
     earlier = np.arange(len(samples)) - np.searchsorted(patient, patient)
-    return earlier >= np.ceil(np.bincount(patient)[patient] * (1 - split.test) - 1e-9)
+    slack = 0.5 if split.validation else 0  # two cuts that both round toward training would leave little to test
+    return earlier >= np.ceil(np.bincount(patient)[patient] * (1 - split.test) - slack - 1e-9)
