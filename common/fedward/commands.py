@@ -1,7 +1,5 @@
 """What the three executables share: options, and errors as messages."""
 
-import atexit
-import gc
 import logging
 import os
 import signal
@@ -43,7 +41,6 @@ def run_app(app: typer.Typer) -> None:
     log.setLevel(logging.INFO)
     log.propagate = False
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
-    atexit.register(gc.freeze)  # or leaving spends half a second collecting torch's objects
     try:
         app()
     except (FedwardError, sqlite3.Error) as error:
