@@ -42,6 +42,12 @@ def load_weights(model: "torch.nn.Module", path: Path) -> None:
     """Fill and freeze `model`. The file may hold more than it needs, such as a classifier."""
     from safetensors.torch import load_file
 
-    if missing := model.load_state_dict(load_file(path), strict=False).missing_keys:
+    # A language model saved with its head has a prefix, and the first BERTs name a layer norm's parts otherwise.
+    prefix = f"{getattr(model, 'base_model_prefix', '')}."
+    weights = {
+        name.removeprefix(prefix).replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias"): part
+        for name, part in load_file(path).items()
+    }
+    if missing := model.load_state_dict(weights, strict=False).missing_keys:
         raise FedwardError(f"{path} does not fit its model: it has no weights for {missing[0]}.")
     model.eval().requires_grad_(False)
