@@ -206,6 +206,14 @@ def test_a_workbook_that_would_unpack_past_a_limit_is_refused_unopened(tmp_path,
         parse(tmp_path / "bomb.xlsx")
 
 
+def test_a_workbook_that_repeats_one_long_text_past_the_limit_is_refused(tmp_path):
+    with zipfile.ZipFile(tmp_path / "bomb.xlsx", "w", zipfile.ZIP_DEFLATED) as bomb:
+        bomb.writestr("xl/sharedStrings.xml", f"<sst><si><t>{'x' * 2**20}</t></si></sst>")
+        bomb.writestr("xl/worksheets/sheet1.xml", "<w>" + '<row><c t="s"><v>0</v></c></row>' * 2000 + "</w>")
+    with pytest.raises(FedwardError, match="unpacks"):
+        parse(tmp_path / "bomb.xlsx")
+
+
 def test_a_file_that_is_no_workbook_is_refused(tmp_path):
     (tmp_path / "a.xlsx").write_text(CLEAN)
     with pytest.raises(FedwardError, match="not a workbook"):

@@ -7,7 +7,9 @@ import zipfile
 import zlib
 from collections.abc import Callable, Generator
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
+from xml.etree.ElementTree import Element, ParseError, iterparse
 
 from openpyxl.utils import column_index_from_string
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, CellError
@@ -26,6 +28,7 @@ WORKBOOKS = {".xlsx", ".xlsm", ".xls"}
 SEPARATORS = ",;\t|"
 _CHUNK = 2**22
 _FILLED_CELL = re.compile(rb"""[<:]c\s[^<>]*?\br=["']([A-Z]{1,3})(\d+)[^<>]*(?<!/)>""")
+_SHORTEST_REFERENCE = len('<c t="s"><v>0</v></c>')
 csv.field_size_limit(MAX_LINE_CHARACTERS)
 
 Rows = Generator[list[str], None, None]
@@ -90,7 +93,7 @@ def _sheets(path: Path, mapping: Mapping) -> dict[str, CalamineSheet]:
                 raise FedwardError(f"{path} has no sheet '{mapping.sheet}'. Its sheets: {', '.join(book.sheet_names)}.")
             names = [name for name in book.sheet_names if mapping.sheet in (None, name)]
             return {name: book.get_sheet_by_name(name, load_merged_cells=False) for name in names}
-    except (CalamineError, zipfile.BadZipFile, zlib.error, ValueError) as error:
+    except (CalamineError, zipfile.BadZipFile, zlib.error, ParseError, ValueError) as error:
         raise FedwardError(f"{path} is not a workbook that can be opened ({error}). Save it again.") from None
 
 
@@ -110,6 +113,31 @@ def _refuse_oversized(path: Path) -> None:
             cells += rows * max(column_index_from_string(column.decode()) for column in columns)
             if cells > MAX_WORKBOOK_CELLS:
                 raise FedwardError(f"{path} spans more than the limit of {MAX_WORKBOOK_CELLS:,} cells for a workbook.")
+        if _shared_text_is_oversized(archive):
+            raise FedwardError(f"{path} unpacks to more than the limit of {MAX_BYTES >> 20:,} MB for a table.")
+
+
+def _shared_text_is_oversized(archive: zipfile.ZipFile) -> bool:
+    """A workbook stores a repeated text once, and calamine copies it into every cell that refers to it."""
+
+    def elements(name: str, tag: str) -> Generator[Element, None, None]:
+        with archive.open(name) as file:
+            for _, element in iterparse(file):
+                if (found := element.tag.rpartition("}")[2]) == tag:
+                    yield element
+                if found in (tag, "row"):
+                    element.clear()
+
+    tables = [name for name in archive.namelist() if name.lower().endswith("sharedstrings.xml")]
+    lengths = [sum(map(len, text.itertext())) for name in tables for text in elements(name, "si")]
+    sheets = [
+        part for part in archive.infolist() if "sheet" in part.filename.lower() and part.filename.endswith(".xml")
+    ]
+    if max(lengths, default=0) * sum(part.file_size for part in sheets) <= MAX_BYTES * _SHORTEST_REFERENCE:
+        return False
+    cells = (cell for part in sheets for cell in elements(part.filename, "c") if cell.get("t") == "s")
+    places = (int("".join(cell.itertext()) or 0) for cell in cells)
+    return any(total > MAX_BYTES for total in accumulate(lengths[at] for at in places if 0 <= at < len(lengths)))
 
 
 def _sheet_rows(sheet: CalamineSheet, mapping: Mapping) -> Rows:
