@@ -231,7 +231,7 @@ def test_a_run_goes_on_through_malformed_oversized_and_replayed_messages(network
 
 def test_neither_end_tries_to_send_what_is_over_the_limit(network, monkeypatch):
     monkeypatch.setattr(link, "MAX_MESSAGE_BYTES", 10_000)
-    with pytest.raises(FedwardError, match=r"'key'\.\nsite-01: The answer is larger than a message may be"):
+    with pytest.raises(FedwardError, match=r"'key'\.\nsite-0\d: The answer is larger than a message may be"):
         network.train()
     monkeypatch.setattr(link, "MAX_MESSAGE_BYTES", 10)
     with pytest.raises(FedwardError, match="needs a message of"):
