@@ -55,7 +55,8 @@ def local_update(
         else:
             total = clipped_sum(model, batch, objective, clip=training.clip)
         noised = add_noise(total, mechanism, bound=bound) if noise_on == "step" else total
-        descend(noised / divisor + training.proximal_mu * change)
+        noised /= divisor
+        descend(noised + training.proximal_mu * change if training.proximal_mu else noised)
     return change if noise_on == "step" else rate * add_noise(change / rate, mechanism, bound=bound)
 
 
@@ -86,7 +87,7 @@ def _optimiser(training: Training, rate: float, start: np.ndarray, change: np.nd
     adam = None if training.optimiser == "sgd" else torch.optim.Adam([moved], rate)
 
     def descend(gradient: np.ndarray) -> None:
-        decay = training.weight_decay * (start + change)
+        decay = training.weight_decay * (start + change) if training.weight_decay else 0.0
         if adam is None:
             change[:] -= rate * (gradient + decay)
             return
