@@ -11,22 +11,22 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import pandas as pd
 
-from fedward import explanation, prediction
 from fedward.data.sources import VISITS
 from fedward.errors import FedwardError
-from fedward.models.trained import Model
 from fedward.study import load
 from fedward.study.mapping import Mapping, load_mapping
 from fedward.study.schema import Study, VerticalStudy
 from fedward_deploy import simulate as simulation
 
+if TYPE_CHECKING:  # torch loads only where a model is used: a simulation leaves its memory to the sites
+    from fedward.models.trained import Model
+
 __all__ = [
     "FedwardError",
-    "Model",
     "Prediction",
     "Study",
     "evaluate",
@@ -82,15 +82,19 @@ def simulate(
         return simulation.simulate(study, path, Path(out), mapping=columns, layout=layout, synthetic=synthetic)
 
 
-def load_model(folder: PathLike) -> Model:
+def load_model(folder: PathLike) -> "Model":
     """A model folder, or the folder of a run that holds one."""
+    from fedward.models.trained import Model
+
     return Model.load(Path(folder))
 
 
 def predict(
-    model: Model, data: Data, *, mapping: Columns = None, prevalence: float | None = None, explain: bool = False
+    model: "Model", data: Data, *, mapping: Columns = None, prevalence: float | None = None, explain: bool = False
 ) -> Prediction:
     """A risk for each visit or sample. `prevalence` is the event rate among these patients, if it differs."""
+    from fedward import explanation, prediction
+
     if prevalence is not None and not 0 < prevalence < 1:
         raise FedwardError(f"A prevalence is between 0 and 1, and {prevalence} is not.")
     with _as_files(model.study, data, mapping) as files:
@@ -103,8 +107,9 @@ def predict(
     )
 
 
-def evaluate(model: Model, data: Data, out: PathLike | None = None, *, mapping: Columns = None) -> dict[str, Any]:
+def evaluate(model: "Model", data: Data, out: PathLike | None = None, *, mapping: Columns = None) -> dict[str, Any]:
     """Test a model on labelled data, and return the exact summary. `out` gets it too, with the report."""
+    from fedward import prediction
     from fedward.evaluation.report import write_report
 
     if out is not None and Path(out, "model").exists():

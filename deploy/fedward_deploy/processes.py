@@ -19,6 +19,7 @@ def run_network(server: Path, server_arguments: Sequence[str], sites: Sequence[P
     """
     threads = str(max(1, (os.cpu_count() or 1) // len(sites)))
     environment = os.environ | {"OMP_NUM_THREADS": threads, "OPENBLAS_NUM_THREADS": "1", "no_grpc_proxy": "127.0.0.1"}
+    environment["MALLOC_ARENA_MAX"] = "2"  # or each of gRPC's threads keeps its own freed messages
     with ExitStack() as stack:
 
         def start(package: str, arguments: Sequence[str], log: Path | None) -> subprocess.Popen[bytes] | Forked:

@@ -63,8 +63,6 @@ def simulate(
     study: Study, data: Path, out: Path, *, mapping: Mapping, layout: Layout, synthetic: bool = False
 ) -> dict[str, Any]:
     """Train across simulated sites, put the results in `out`, and return the summary. The same call carries on."""
-    from fedward.evaluation.report import by_site, write_report
-
     study = partition.with_sites(study, layout.sites)
     out.mkdir(parents=True, exist_ok=True)
     with exclusive(out):
@@ -72,6 +70,8 @@ def simulate(
         if not (out / "summary.json").exists():
             arguments = ["run", study.name, *["--synthetic"] * synthetic]
             run_network(out / "server", arguments, sorted((out / "sites").iterdir()), warm=bool(layout.experiment_key))
+            from fedward.evaluation.report import by_site, write_report  # torch, once the sites' memory is free
+
             (results,) = (path.parent for path in (out / "server" / "runs").glob("*/*/report.html"))
             for path in filter(Path.is_file, (results / "model").rglob("*")):
                 write_atomic(out / path.relative_to(results), path.read_bytes())
