@@ -12,6 +12,7 @@ from scipy.special import logit
 from typer.testing import CliRunner
 
 from fedward.models.build import build
+from fedward.models.trained import Model
 from fedward.study.load import load_study
 from fedward_deploy import api
 from fedward_deploy.cli import app
@@ -23,7 +24,7 @@ def model_of(study, spread=0.1):
     random, blocks = np.random.default_rng(0), {name: build(study, name) for name in study.blocks()}
     for block in blocks.values():
         block.load(block.weights() + random.normal(0, spread, block.size()))
-    return api.Model(study, blocks, float(logit(study.event_rate)), "a-run", {}, Path(), {})
+    return Model(study, blocks, float(logit(study.event_rate)), "a-run", {}, Path(), {})
 
 
 @pytest.fixture(scope="module")
@@ -111,7 +112,7 @@ def test_a_table_with_nothing_to_score_gives_empty_results(model, visits):
 
 
 def test_flags_and_metrics_follow_the_models_threshold(model, visits, monkeypatch):
-    monkeypatch.setattr(api.Model, "threshold", 0.3)
+    monkeypatch.setattr(Model, "threshold", 0.3)
     risks, found = api.predict(model, visits).risks, api.evaluate(model, visits)
     assert list(risks["flag"]) == list(risks["risk"] >= 0.3)
     assert found["threshold"] == 0.3

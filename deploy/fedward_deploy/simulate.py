@@ -16,6 +16,7 @@ from fedward.study.charter import file_digest
 from fedward.study.mapping import Mapping
 from fedward.study.schema import Study, VerticalStudy
 from fedward_deploy import network, partition
+from fedward_deploy.prefetch import prefetch
 from fedward_deploy.processes import run_network
 from fedward_server.folder import ServerFolder
 
@@ -99,6 +100,7 @@ def _prepare(study: Study, data: Path, out: Path, mapping: Mapping, layout: Layo
         shutil.rmtree(out / name, ignore_errors=True)
     shards = deal(study, data, mapping, out / "sites", layout)
     log.info("Enrolling %d sites.", len(shards))
+    prefetch(study)
     server = ServerFolder.create(out / "server", f"127.0.0.1:{free_port()}")
     network.enrol(server, study, shards, out / "sites", experiment_key=layout.experiment_key)
     write_atomic(marker, dump_record("simulation", {"inputs": inputs, "ready": True}))
