@@ -163,6 +163,9 @@ def _by_feature(study: Cohort, visits: np.ndarray) -> Iterator[tuple[str, str, n
             no, yes = feature.levels or ("no", "yes")
             yield name, no, column < 0 if feature.centre else column == 0
             yield name, yes, column > 0
+        elif not feature.derive and getattr(study, "standardise", "") == "site":
+            yield name, "below the local mean", column < 0
+            yield name, "at or above the local mean", column >= 0
         elif not feature.derive:
             yield name, f"below {feature.centre:g}", column < 0
             yield name, f"{feature.centre:g} or unknown", column == 0
