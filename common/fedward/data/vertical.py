@@ -1,7 +1,6 @@
 """A vertical data folder: its labels, and each modality's table as samples."""
 
 import csv
-import shutil
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from fedward.data.modalities.text import TextReader
 from fedward.data.samples import UNLABELLED, Samples
 from fedward.data.table import Table, read_table
 from fedward.errors import FedwardError
+from fedward.files import link_or_copy
 from fedward.study.mapping import Mapping
 from fedward.study.modalities import MAX_SAMPLE_BYTES, QUALITY_INDICATORS, Modalities
 from fedward.study.schema import LABELS
@@ -193,12 +193,7 @@ def _share_photograph(reader: ImageReader, row: int, folder: Path) -> str:
     except Unusable:
         return reader.paths[row]
     written = Path(f"{reader.name}.files", source.relative_to(reader.folder.resolve()))
-    (target := folder / written).parent.mkdir(parents=True, exist_ok=True)
-    target.unlink(missing_ok=True)
-    try:
-        target.hardlink_to(source)
-    except OSError:
-        shutil.copyfile(source, target)
+    link_or_copy(source, folder / written)
     return written.as_posix()
 
 

@@ -1,6 +1,5 @@
 """A finished model, and the folder that holds everything that prediction needs."""
 
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -10,7 +9,7 @@ from safetensors.torch import load, save
 from torch import nn
 
 from fedward.errors import FedwardError
-from fedward.files import dump_record, read_record, write_atomic
+from fedward.files import dump_record, link_or_copy, read_record, write_atomic
 from fedward.models.block import Block
 from fedward.models.build import build
 from fedward.study.charter import check_assets
@@ -43,13 +42,7 @@ class Model:
 
     def save(self, folder: Path) -> None:
         for name in self.asset_digests:
-            target = folder / "assets" / name
-            target.parent.mkdir(parents=True, exist_ok=True)
-            target.unlink(missing_ok=True)
-            try:
-                target.hardlink_to(self.assets / name)
-            except OSError:
-                shutil.copyfile(self.assets / name, target)
+            link_or_copy(self.assets / name, folder / "assets" / name)
         tensors = {name: tensor.cpu().clone() for name, tensor in self._tensors().items()}
         write_atomic(folder / "weights.safetensors", save(tensors))
         fields = {
