@@ -6,11 +6,10 @@
     train      a change in the weights: clipped, noised, charged and encrypted
     residuals  two numbers that correct the intercept: noised, charged and encrypted
     bins       test scores in a few bins by outcome: noised, charged and encrypted
-    exact      a fine histogram of test scores and a cohort table, encrypted; only if the site allowed it at `join`
-    validation a fine histogram of validation scores, encrypted; only under `threshold: youden`, which is unbounded
-    ring       in a ring, the encrypted answers above leave only here: added to the running sum, and sealed
     exact      a fine histogram of test scores, bootstrap replicates of four risk bands, and a cohort table,
                encrypted; only if the site allowed it at `join`
+    validation a fine histogram of validation scores, encrypted; only under `threshold: youden`, which is unbounded
+    ring       in a ring, the encrypted answers above leave only here: added to the running sum, and sealed
     decrypt    the sum of the sites' encrypted vectors, if this site is the key holder
     finish     nothing
 

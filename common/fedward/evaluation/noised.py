@@ -27,7 +27,7 @@ def from_bins(bins: np.ndarray, noise: float, patients: float, event_rate: float
     """Test metrics from the mean bins. The interval covers both the noise and the sampling of about `patients`."""
     bins = bins.reshape(2, BIN_COUNT)
     draws = _draws(bins, noise, patients)
-    low, high = _interval(_auroc(draws))
+    low, high = _interval(auroc_of_bins(draws))
     if high - low > WIDEST_INTERVAL or bins.sum(axis=1).min() <= 3 * noise * BIN_COUNT**0.5:
         return {"exact": False, "auroc": None, "note": TOO_FEW}
     mass = bins.clip(min=0)
@@ -38,7 +38,7 @@ def from_bins(bins: np.ndarray, noise: float, patients: float, event_rate: float
     return {
         "exact": False,
         "threshold": event_rate,
-        "auroc": float(_auroc(bins).clip(0, 1)),
+        "auroc": float(auroc_of_bins(bins).clip(0, 1)),
         "auroc_interval": [max(low, 0.0), min(high, 1.0)],
         **{name: metrics.defined(value) for name, value in found.items()},
         **{f"{name}_interval": _interval(values) for name, values in drawn.items() if np.isfinite(found[name])},
@@ -56,7 +56,7 @@ def forecast(plan: Plan, *, patients: int, sites: int, test_share: float, event_
     edges = np.array([-np.inf, *BIN_EDGES, np.inf])
     bins = np.diff(ndtr(edges / gap + np.array([[gap / 2], [-gap / 2]]))) * [[1 - event_rate], [event_rate]]
     tested = max(patients * test_share, 1)
-    low, high = _interval(_auroc(_draws(bins, plan[BINS].noise * sites**0.5 / tested, tested)))
+    low, high = _interval(auroc_of_bins(_draws(bins, plan[BINS].noise * sites**0.5 / tested, tested)))
     return min(high - low, 1.0)
 
 
@@ -70,5 +70,5 @@ def _interval(values: np.ndarray) -> list[float]:
     return np.nanquantile(values, [0.025, 0.975]).tolist()
 
 
-def _auroc(bins: np.ndarray) -> np.ndarray:
+def auroc_of_bins(bins: np.ndarray) -> np.ndarray:
     return np.nan_to_num(metrics.auroc(bins))

@@ -8,7 +8,7 @@ from scipy import stats
 
 from fedward.evaluation.exact import Scores
 from fedward.evaluation.metrics import measure
-from fedward.evaluation.noised import _auroc as auroc_of_bins
+from fedward.evaluation.noised import auroc_of_bins
 
 METRICS = ["auroc", "auprc", "f1", "sensitivity", "specificity", "brier", "ece"]
 RESAMPLES = 1000
