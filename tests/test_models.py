@@ -9,7 +9,8 @@ from fedward.models.encoders import SignalEncoder
 from fedward.models.fusion import FusionAttention
 from fedward.models.objective import Objective
 from fedward.study.load import load_study
-from fedward.study.schema import Fusion, Training
+from fedward.study.training import Training
+from fedward.study.vertical import Fusion
 
 STUDY = load_study("ms", ["model.deep_weight=1"])
 FEATURES = len(STUDY.inputs())
@@ -50,7 +51,8 @@ def reference_streams(streams, visits):
         layer.norm1, layer.norm2 = ours.first_norm, ours.second_norm
         tokens = layer(tokens)
     key, value = streams.key_value(tokens).chunk(2, 1)
-    return ((streams.query(lstm(visits)[0]) @ key.T / 128**0.5).softmax(1) @ value).mean(0)
+    states = lstm(visits)[0]
+    return torch.cat([((streams.query(states) @ key.T / 128**0.5).softmax(1) @ value).mean(0), states[-1, :64]])
 
 
 def test_the_streams_equal_torchs_own_layers(model):

@@ -11,7 +11,8 @@ from fedward.errors import FedwardError
 from fedward.files import write_atomic
 from fedward.study.cohort import DEALT_WINDOWS
 from fedward.study.mapping import Mapping
-from fedward.study.schema import LABELS, HorizontalStudy, Role, Study, VerticalStudy
+from fedward.study.schema import LABELS, HorizontalStudy, Study, VerticalStudy
+from fedward.study.vertical import Role
 
 DEFAULT_SITES = 10
 FEWEST_PATIENTS = 10

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from fedward.study.schema import Training
+from fedward.study.training import Training
 
 Arrays = dict[str, np.ndarray]
 

@@ -15,7 +15,7 @@ from fedward.models.encoders import FeatureEncoder
 from fedward.models.objective import Objective
 from fedward.privacy import noise, statistics, step
 from fedward.privacy.accounting import EVERYONE, Mechanism
-from fedward.study.schema import Training
+from fedward.study.training import Training
 
 MECHANISM = Mechanism(name="any", patients=EVERYONE, noise=3.0, sample_rate=0.25)
 OBJECTIVE = Objective(Training(clip=0.5, learning_rate=0.2), 0.0)

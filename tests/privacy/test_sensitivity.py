@@ -14,7 +14,8 @@ from fedward.privacy.accounting import EVERYONE, Mechanism
 from fedward.privacy.split import in_test
 from fedward.privacy.step import clipped_sum
 from fedward.study.load import load_study
-from fedward.study.schema import Adversarial, Split, Training
+from fedward.study.schema import Split
+from fedward.study.training import Adversarial, Training
 
 STILL = ["model.dropout=0", "model.width=16", "model.feed_forward=16"]
 STILL_FUSION = ["fusion.drop_rate=0", "fusion.corrupt_rate=0"]

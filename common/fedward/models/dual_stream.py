@@ -74,7 +74,9 @@ class Streams(nn.Module):
         width = network.width
         self.stride, self.used = network.stride, network.streams
         self.crossed = network.streams == "both" and network.join == "cross_attention"
+        self.remembers = network.memory_path and network.streams != "transformer"
         self.width = 2 * width if network.streams == "both" and not self.crossed else width
+        self.width += self.remembers * width // 2
         if self.used != "transformer":
             self.onward = Recurrence(features, width // 2)
             self.backward = Recurrence(features, width // 2)
@@ -91,16 +93,16 @@ class Streams(nn.Module):
 
     def forward(self, x: Tensor, real: Tensor) -> Tensor:
         strided = slice((x.shape[1] - 1) % self.stride, None, self.stride)  # always keeps the index visit
+        states = self._states(x, real) if self.used != "transformer" else x
+        memory = [states[:, -1, : states.shape[2] // 2]] if self.remembers else []
         if not self.crossed:
-            parts = [_mean(self._states(x, real), real)] if self.used != "transformer" else []
+            parts = [_mean(states, real)] if self.used != "transformer" else []
             parts += [_mean(self._tokens(x, real, strided), real[:, strided])] if self.used != "lstm" else []
-            return torch.cat(parts, dim=1)
+            return torch.cat([*parts, *memory], dim=1)
         key, value = self.key_value(self._tokens(x, real, strided)).chunk(2, dim=2)
-        if value.shape[1] == 1:  # attention over one token returns it, whatever the query
-            return value[:, 0]
-        scores = key @ self.query(self._states(x, real)).transpose(1, 2) / math.sqrt(key.shape[-1])
+        scores = key @ self.query(states).transpose(1, 2) / math.sqrt(key.shape[-1])
         attention = (scores + real[:, strided, None].log()).softmax(1)
-        return (_mean(attention.transpose(1, 2), real)[..., None] * value).sum(1)
+        return torch.cat([(_mean(attention.transpose(1, 2), real)[..., None] * value).sum(1), *memory], dim=1)
 
     def _tokens(self, x: Tensor, real: Tensor, strided: slice) -> Tensor:
         tokens, hidden = self.embed(x[:, strided]) + self.positions[-x.shape[1] :][strided], real[:, strided].log()

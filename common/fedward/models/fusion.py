@@ -11,7 +11,8 @@ from torch import Tensor
 from fedward.data.samples import Samples
 from fedward.models.block import Block, divergence, zero_linear
 from fedward.study.modalities import QUALITY_INDICATORS
-from fedward.study.schema import Fusion, VerticalStudy
+from fedward.study.schema import VerticalStudy
+from fedward.study.vertical import Fusion
 
 EVIDENCE = 2 + QUALITY_INDICATORS
 LARGEST_LOGIT = 16.0

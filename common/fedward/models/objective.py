@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedward.models.block import Block, divergence
-from fedward.study.schema import Training
+from fedward.study.training import Training
 
 # The column of a sample's keys that holds the fusion's logit for it, in joint training.
 FUSED = "fused"

@@ -15,7 +15,7 @@ from fedward.models.objective import FUSED, Objective
 from fedward.privacy.accounting import Mechanism
 from fedward.privacy.gradients import patient_gradients
 from fedward.privacy.noise import add_noise, refresh_torch, sample_patients, secure_generator
-from fedward.study.schema import Training
+from fedward.study.training import Training
 
 # These bound memory and change no result.
 _CHUNK_SAMPLES = 384

@@ -10,7 +10,8 @@ from fedward.models.block import Block
 from fedward.models.encoders import KERNEL, convolved, observed_channels
 from fedward.models.fusion import EVIDENCE, FusionAttention
 from fedward.study.modalities import QUALITY_INDICATORS
-from fedward.study.schema import FUSION, Fusion, VerticalStudy
+from fedward.study.schema import FUSION, VerticalStudy
+from fedward.study.vertical import Fusion
 
 
 def network(study: VerticalStudy, block: str) -> Block:

@@ -7,6 +7,8 @@ from pydantic import Field, model_validator
 from fedward.study.cohort import Cohort
 from fedward.study.modalities import Modalities
 from fedward.study.settings import Name, Settings
+from fedward.study.training import Training
+from fedward.study.vertical import Alignment, EncoderTraining, Fusion, Labels, Role
 
 LABELS = "labels"
 FUSION = "fusion"
@@ -28,54 +30,6 @@ class Privacy(Settings):
     noise_on: Literal["step", "update"] = "step"
     # A typical site's training samples. Only the nominal figures of a study with `local_epochs` read it.
     site_samples: int | None = Field(None, ge=1)
-
-
-class Adversarial(Settings):
-    steps: int = Field(0, ge=0, le=100)
-    radius: float = Field(0.1, gt=0)
-    step_size: float = Field(0.01, gt=0)
-    weight: float = Field(0.3, ge=0, le=1)
-
-
-class Training(Settings):
-    rounds: int = Field(30, ge=1)
-    max_rounds: int = Field(100, ge=1, le=10_000)
-    local_steps: int = Field(1, ge=1, le=10_000)
-    sample_rate: float = Field(0.5, ge=0.001, le=1)
-    # Whole passes over the site's samples in shuffled batches, in place of `local_steps` and `sample_rate`.
-    local_epochs: int | None = Field(None, ge=1, le=1000)
-    batch_size: int = Field(16, ge=2)
-    clip: float | None = Field(2.0, gt=0)
-    clip_per: Literal["patient", "sample"] = "patient"
-    optimiser: Literal["sgd", "adam", "adamw"] = "sgd"
-    learning_rate: float = Field(0.25, gt=0)
-    schedule: Literal["constant", "cosine"] = "constant"
-    weight_decay: float = Field(0, ge=0, le=1)
-    # FedProx: how hard each local step is pulled back to the round's weights.
-    proximal_mu: float = Field(0, ge=0)
-    # How sites' updates combine: a mean weighted by inverse variance or by size, or their plain sum.
-    aggregation: Literal["precision", "size", "sum"] = "precision"
-    momentum: float = Field(0.5, ge=0, lt=1)
-    # The model is the mean of the checkpoints of this last part of the rounds.
-    averaging: float = Field(0.25, ge=0, le=1)
-    # The most that noise may move each weight over the run, as a standard deviation. Steps are shortened to fit.
-    tolerated_noise: float | None = Field(0.15, gt=0)
-    loss: Literal["cross_entropy", "focal"] = "cross_entropy"
-    focal_alpha: float = Field(0.25, gt=0, lt=1)
-    focal_gamma: float = Field(2.0, ge=0)
-    pgd: Adversarial = Adversarial()
-
-    @model_validator(mode="after")
-    def _rounds_within_maximum(self) -> Self:
-        if self.rounds > self.max_rounds:
-            raise ValueError(f"rounds ({self.rounds}) is above max_rounds ({self.max_rounds})")
-        return self
-
-    @model_validator(mode="after")
-    def _steps_do_not_overshoot(self) -> Self:
-        if self.optimiser == "sgd" and self.learning_rate * (self.proximal_mu + self.weight_decay) > 1:
-            raise ValueError("learning_rate times (proximal_mu + weight_decay) must be at most 1")
-        return self
 
 
 class Augmentation(Settings):
@@ -128,6 +82,8 @@ class Network(Settings):
     streams: Literal["both", "lstm", "transformer"] = "both"
     join: Literal["cross_attention", "concatenation"] = "cross_attention"
     linear_path: bool = True
+    # The forward LSTM's state at the index visit goes straight to the output too.
+    memory_path: bool = False
     # The factor on the dual-stream logit. 0 leaves logistic regression.
     deep_weight: float = Field(0.1, ge=0)
 
@@ -192,75 +148,6 @@ class HorizontalStudy(Cohort, _Study):
     def _augments_windows(self) -> Self:
         if self.augmentation.method == "smotetomek":
             raise ValueError("augmentation.method: smotetomek is for vertical studies")
-        return self
-
-
-class Role(Settings):
-    """What one site holds. A role with no name goes to the next site that is enrolled."""
-
-    name: Name | None = None
-    holds: tuple[Name, ...] = Field(min_length=1)
-
-
-class Labels(Settings):
-    """How a site without labels gets its training labels."""
-
-    rule: str = "The label is the one in labels.csv."
-    epsilon: float | None = Field(2.0, gt=0, le=20)
-    # How many of a patient's samples share that epsilon. The rest do not train the encoders there.
-    samples_per_patient: int = Field(1, ge=1)
-
-
-class Alignment(Settings):
-    max_patients: int = Field(10_000, ge=1, le=200_000)
-    max_samples: int = Field(10_000, ge=1, le=400_000)
-    min_shared: int = Field(10, ge=1)
-
-
-class EncoderTraining(Training):
-    """For features of length about 1, and labels that are partly flipped."""
-
-    rounds: int = Field(20, ge=1)
-    sample_rate: float = Field(1.0, ge=0.001, le=1)
-    clip: float | None = Field(0.25, gt=0)
-    learning_rate: float = Field(4.0, gt=0)
-    tolerated_noise: float | None = Field(0.4, gt=0)
-
-
-class FusionTraining(EncoderTraining):
-    rounds: int = Field(10, ge=1)
-    clip: float | None = Field(0.7, gt=0)
-    learning_rate: float = Field(1.0, gt=0)
-    tolerated_noise: float | None = Field(0.1, gt=0)
-
-
-class Fusion(Settings):
-    heads: int = Field(4, ge=1, le=16)
-    temperature: float = Field(0.5, gt=0)
-    drop_rate: float = Field(0.1, ge=0, lt=1)
-    corrupt_rate: float = Field(0.15, ge=0, lt=1)
-    # Its part of the training budget. The encoders share the rest equally.
-    share: float = Field(0.15, gt=0, lt=1)
-    training: FusionTraining = FusionTraining()
-    # The weights in the loss of the divergence between fused and single logits, and of the gates' size.
-    kl_weight: float = Field(0, ge=0)
-    sparsity_weight: float = Field(0, ge=0)
-    # `joint` fuses every round, on the encoders' embeddings. The keys below are for it alone.
-    mode: Literal["late", "joint"] = "late"
-    # Of an embedding. A signal's is half as wide.
-    feature_width: int = Field(128, ge=2, le=1024)
-    fused_width: int = Field(256, ge=1, le=4096)
-    hidden_width: int = Field(64, ge=1, le=4096)
-    dropout: float = Field(0.3, ge=0, lt=1)
-    hidden_l2: float = Field(1e-4, ge=0)
-    batch_norm: bool = False
-
-    @model_validator(mode="after")
-    def _joint_network_fits(self) -> Self:
-        if self.mode == "joint" and self.fused_width % self.heads:
-            raise ValueError("fused_width must be a multiple of heads")
-        if self.batch_norm and (self.mode != "joint" or self.training.clip is not None):
-            raise ValueError("batch_norm mixes patients' gradients: it needs mode: joint and training.clip: null")
         return self
 
 

@@ -1,0 +1,55 @@
+"""How one block of a study is trained."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from fedward.study.settings import Settings
+
+
+class Adversarial(Settings):
+    steps: int = Field(0, ge=0, le=100)
+    radius: float = Field(0.1, gt=0)
+    step_size: float = Field(0.01, gt=0)
+    weight: float = Field(0.3, ge=0, le=1)
+
+
+class Training(Settings):
+    rounds: int = Field(30, ge=1)
+    max_rounds: int = Field(100, ge=1, le=10_000)
+    local_steps: int = Field(1, ge=1, le=10_000)
+    sample_rate: float = Field(0.5, ge=0.001, le=1)
+    # Whole passes over the site's samples in shuffled batches, in place of `local_steps` and `sample_rate`.
+    local_epochs: int | None = Field(None, ge=1, le=1000)
+    batch_size: int = Field(16, ge=2)
+    clip: float | None = Field(2.0, gt=0)
+    clip_per: Literal["patient", "sample"] = "patient"
+    optimiser: Literal["sgd", "adam", "adamw"] = "sgd"
+    learning_rate: float = Field(0.25, gt=0)
+    schedule: Literal["constant", "cosine"] = "constant"
+    weight_decay: float = Field(0, ge=0, le=1)
+    # FedProx: how hard each local step is pulled back to the round's weights.
+    proximal_mu: float = Field(0, ge=0)
+    # How sites' updates combine: a mean weighted by inverse variance or by size, or their plain sum.
+    aggregation: Literal["precision", "size", "sum"] = "precision"
+    momentum: float = Field(0.5, ge=0, lt=1)
+    # The model is the mean of the checkpoints of this last part of the rounds.
+    averaging: float = Field(0.25, ge=0, le=1)
+    # The most that noise may move each weight over the run, as a standard deviation. Steps are shortened to fit.
+    tolerated_noise: float | None = Field(0.15, gt=0)
+    loss: Literal["cross_entropy", "focal"] = "cross_entropy"
+    focal_alpha: float = Field(0.25, gt=0, lt=1)
+    focal_gamma: float = Field(2.0, ge=0)
+    pgd: Adversarial = Adversarial()
+
+    @model_validator(mode="after")
+    def _rounds_within_maximum(self) -> Self:
+        if self.rounds > self.max_rounds:
+            raise ValueError(f"rounds ({self.rounds}) is above max_rounds ({self.max_rounds})")
+        return self
+
+    @model_validator(mode="after")
+    def _steps_do_not_overshoot(self) -> Self:
+        if self.optimiser == "sgd" and self.learning_rate * (self.proximal_mu + self.weight_decay) > 1:
+            raise ValueError("learning_rate times (proximal_mu + weight_decay) must be at most 1")
+        return self
