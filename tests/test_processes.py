@@ -46,7 +46,7 @@ def test_a_stopped_simulation_leaves_no_process_and_the_same_command_carries_on(
                 assert "Traceback" not in simulation.communicate(timeout=120)[0]
             finally:
                 simulation.kill()
-        assert len(children) == 2
+        assert len(children) == 3
         for _ in range(120):
             psutil.wait_procs(alive(children), timeout=0.5)
         assert not alive(children)

@@ -1,60 +1,68 @@
-"""Run the real executables on this machine, and leave none behind."""
+"""A simulation's processes: the real executables, and the steps around them that need torch."""
 
+import atexit
 import os
-import subprocess
-import sys
-import time
-from collections.abc import Sequence
-from contextlib import ExitStack, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from functools import cache
 from pathlib import Path
 
 from fedward.errors import FedwardError
-from fedward_deploy.warm import Forked
+from fedward.study.schema import Study, VerticalStudy
+from fedward_deploy.warm import Job, Warm
+
+_MODULES = (
+    "fedward_client.service",
+    "fedward_client.cli",
+    "fedward_server.runs",
+    "fedward_server.cli",
+    "fedward.evaluation.local",
+    "matplotlib.backends.backend_svg",
+    "pyarrow.parquet",
+)
+_CHORES = "fedward_deploy.chores"
 
 
-def run_network(server: Path, server_arguments: Sequence[str], sites: Sequence[Path], *, warm: bool = False) -> None:
-    """Run a server and a client for each site until the server ends.
+@contextmanager
+def warmed(study: Study, *, keep: bool) -> Iterator[Warm]:
+    """An experiment runs hundreds of simulations, so it will `keep` one warm process until it ends."""
+    if keep:
+        if _kept().closed():
+            _kept.cache_clear()
+        yield _kept()
+    else:
+        with closing(Warm(_MODULES)) as warm:
+            yield warm
 
-    The server's output is this process's. `warm` processes start at once, and the server's output goes to a file.
-    """
-    threads = str(max(1, (os.cpu_count() or 1) // len(sites)))
-    environment = os.environ | {"OMP_NUM_THREADS": threads, "OPENBLAS_NUM_THREADS": "1", "no_grpc_proxy": "127.0.0.1"}
-    environment["MALLOC_ARENA_MAX"] = "2"  # or each of gRPC's threads keeps its own freed messages
-    with ExitStack() as stack:
 
-        def start(package: str, arguments: Sequence[str], log: Path | None) -> subprocess.Popen[bytes] | Forked:
-            if warm and log:
-                forked = Forked(package, arguments, log, environment)
-                stack.callback(forked.kill)
-                return forked
-            # Its own session keeps Ctrl-C for this process. It ends when its input closes, however this one dies.
-            command = [sys.executable, "-P", "-u", "-m", package, *arguments, "--exit-with-input"]
-            with log.open("ab") if log else nullcontext() as output:
-                process = subprocess.Popen(
-                    command,
-                    stdin=subprocess.PIPE,
-                    stdout=output,
-                    stderr=output,
-                    env=environment,
-                    start_new_session=True,
-                )
-            stack.enter_context(process)
-            stack.callback(process.kill)
-            return process
+def fetch(warm: Warm, study: Study) -> None:
+    """Fill the cache of public assets. If that fails, enrolment tries again and says why."""
+    if isinstance(study, VerticalStudy) and any(m.kind in ("text", "image") for m in study.modalities.values()):
+        warm.run([Job(_CHORES, ["fetch", study.model_dump_json()], os.devnull, os.cpu_count() or 1)])
 
-        coordinator = start(
-            "fedward_server", [*server_arguments, "--dir", str(server)], server / "server.log" if warm else None
-        )
-        clients = {
-            site: start("fedward_client", ["run", "--stay", "--dir", str(site)], site / "site.log") for site in sites
-        }
-        while (status := coordinator.poll()) is None:
-            for site, client in clients.items():
-                if client.poll() is not None:
-                    raise FedwardError(f"{site.name} stopped. The same command carries on. See {site / 'site.log'}")
-            time.sleep(0.1)
+
+def run_network(warm: Warm, server: Path, arguments: Sequence[str], sites: Sequence[Path], *, quiet: bool) -> None:
+    """Run a server, and a client for each site, until the server ends. If `quiet`, its output goes to a file."""
+    threads, log = max(1, (os.cpu_count() or 1) // len(sites)), str(server / "server.log") if quiet else None
+    coordinator = Job("fedward_server", [*arguments, "--dir", str(server), "--exit-with-input"], log, threads)
+    clients = [Job("fedward_client", ["run", "--stay", "--dir", str(s)], str(s / "site.log"), threads) for s in sites]
+    ended, status = warm.run([coordinator, *clients])
+    if ended != coordinator:
+        raise FedwardError(f"{sites[clients.index(ended)].name} stopped. The same command carries on. See {ended.log}")
     if status:
-        told = f" Its log is {server / 'server.log'}." * warm
+        told = f" Its log is {log}." * quiet
         raise FedwardError(
             f"The server stopped.{told} Each site's log is site.log in its folder under {sites[0].parent}"
         )
+
+
+def publish(warm: Warm, study: Study, out: Path) -> None:
+    _, status = warm.run([Job(_CHORES, ["publish", study.name, str(out.absolute())])])
+    if status:
+        raise FedwardError(f"The results could not be written to {out}. The same command carries on.")
+
+
+@cache
+def _kept() -> Warm:
+    atexit.register((warm := Warm(_MODULES)).close)
+    return warm

@@ -15,13 +15,11 @@ from fedward.files import dump_record, exclusive, read_record, write_atomic
 from fedward.study.charter import file_digest
 from fedward.study.mapping import Mapping
 from fedward.study.schema import Study, VerticalStudy
-from fedward_deploy import network, partition
-from fedward_deploy.prefetch import prefetch
-from fedward_deploy.processes import run_network
-from fedward_server.folder import ServerFolder
+from fedward_deploy import partition, processes
+from fedward_deploy.warm import Warm
 
-_OUTPUTS = ("model", "report.html", "summary.json")
-_OWN = (*_OUTPUTS, "server", "sites")
+_OWN = ("model", "report.html", "summary.json", "server", "sites")
+_MARKER = "simulation.json"
 
 log = logging.getLogger("fedward")
 
@@ -67,43 +65,48 @@ def simulate(
     study = partition.with_sites(study, layout.sites)
     out.mkdir(parents=True, exist_ok=True)
     with exclusive(out):
-        _prepare(study, data, out, mapping, layout)
-        if not (out / "summary.json").exists():
-            arguments = ["run", study.name, *["--synthetic"] * synthetic]
-            run_network(out / "server", arguments, sorted((out / "sites").iterdir()), warm=bool(layout.experiment_key))
-            from fedward.evaluation.report import by_site, write_report  # torch, once the sites' memory is free
-
-            (results,) = (path.parent for path in (out / "server" / "runs").glob("*/*/report.html"))
-            for path in filter(Path.is_file, (results / "model").rglob("*")):
-                write_atomic(out / path.relative_to(results), path.read_bytes())
-            summary = json.loads((results / "summary.json").read_bytes())
-            summary["by_site"] = by_site(out.glob(f"sites/*/runs/{study.name}/{results.name}"))
-            write_report(out, study, summary)  # it writes the summary last, which marks the end
+        inputs = _inputs(study, data, mapping, layout)
+        if not (prepared := _is_prepared(out, inputs)) or not (out / "summary.json").exists():
+            quiet = bool(layout.experiment_key)
+            with processes.warmed(study, keep=quiet) as warm:
+                if not prepared:
+                    _prepare(study, data, out, mapping, layout, inputs, warm)
+                arguments = ["run", study.name, *["--synthetic"] * synthetic]
+                processes.run_network(warm, out / "server", arguments, sorted((out / "sites").iterdir()), quiet=quiet)
+                processes.publish(warm, study, out)
         else:
             log.info("This simulation is already complete. Another --out starts a new one.")
     return json.loads((out / "summary.json").read_bytes())
 
 
-def _prepare(study: Study, data: Path, out: Path, mapping: Mapping, layout: Layout) -> None:
-    """Deal and enrol, unless that was done for the same inputs. Nothing that a user has is overwritten."""
+def _inputs(study: Study, data: Path, mapping: Mapping, layout: Layout) -> str:
     given = [study.model_dump_json(), mapping.model_dump_json(), asdict(layout), *data_digests(data)]
-    inputs, marker = hashlib.sha256(json.dumps(given).encode()).hexdigest(), out / "simulation.json"
-    before = read_record("simulation", marker) if marker.exists() else None
-    if before and before["ready"]:
-        if before["inputs"] != inputs:
-            raise FedwardError(f"{out} holds a simulation of other data or settings. Choose another --out.")
-        return
+    return hashlib.sha256(json.dumps(given).encode()).hexdigest()
+
+
+def _is_prepared(out: Path, inputs: str) -> bool:
+    """Whether these inputs were dealt and enrolled in `out`. Nothing that a user has there is overwritten."""
+    before = read_record("simulation", out / _MARKER) if (out / _MARKER).exists() else None
+    if before and before["ready"] and before["inputs"] != inputs:
+        raise FedwardError(f"{out} holds a simulation of other data or settings. Choose another --out.")
     if not before and (taken := [name for name in _OWN if (out / name).exists()]):
         raise FedwardError(f"{out / taken[0]} is in the way. Choose another --out.")
-    write_atomic(marker, dump_record("simulation", {"inputs": inputs, "ready": False}))
+    return bool(before and before["ready"])
+
+
+def _prepare(study: Study, data: Path, out: Path, mapping: Mapping, layout: Layout, inputs: str, warm: Warm) -> None:
+    from fedward_deploy import network  # the accountant loads while the warm process does
+    from fedward_server.folder import ServerFolder
+
+    write_atomic(out / _MARKER, dump_record("simulation", {"inputs": inputs, "ready": False}))
     for name in ("server", "sites"):
         shutil.rmtree(out / name, ignore_errors=True)
     shards = deal(study, data, mapping, out / "sites", layout)
     log.info("Enrolling %d sites.", len(shards))
-    prefetch(study)
+    processes.fetch(warm, study)
     server = ServerFolder.create(out / "server", f"127.0.0.1:{free_port()}")
     network.enrol(server, study, shards, out / "sites", experiment_key=layout.experiment_key)
-    write_atomic(marker, dump_record("simulation", {"inputs": inputs, "ready": True}))
+    write_atomic(out / _MARKER, dump_record("simulation", {"inputs": inputs, "ready": True}))
 
 
 def data_digests(data: Path) -> list[str]:

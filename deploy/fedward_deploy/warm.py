@@ -1,44 +1,128 @@
-"""Start the executables by forking a process that has imported them. An experiment starts hundreds."""
+"""Start processes by forking one that has done their imports, so that they start at once and share that memory.
 
+The warm process is a new interpreter: it never imports the caller's script, and has its own environment. It computes
+nothing, so its children are free to start threads, gRPC and CUDA. All of them end when their input closes, which it
+does however the caller dies.
+"""
+
+import gc
+import importlib
+import json
 import multiprocessing
 import os
 import runpy
+import signal
+import socket
+import subprocess
 import sys
-import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
+from multiprocessing.connection import wait
 from pathlib import Path
+from typing import NamedTuple
 
-_PRELOADED = ["fedward_client.service", "fedward_client.cli", "fedward_server.runs", "fedward.evaluation.local"]
+from fedward.commands import exit_with_input
+from fedward.errors import FedwardError
 
-
-class Forked:
-    """As much of `subprocess.Popen` as a simulation needs."""
-
-    def __init__(self, package: str, arguments: Sequence[str], output: Path, environment: Mapping[str, str]) -> None:
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(_PRELOADED)
-        os.environ.update(environment)  # the numerical libraries read it when the fork server imports them
-        self._process = context.Process(target=_main, args=(package, arguments, output))
-        self._process.start()
-
-    def poll(self) -> int | None:
-        return self._process.exitcode
-
-    def kill(self) -> None:
-        self._process.kill()
-        self._process.join()
+_ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "MALLOC_ARENA_MAX": "2",  # or each of gRPC's threads keeps its own freed messages
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # or a library that asks for a GPU as it is imported keeps it from children
+    "no_grpc_proxy": "127.0.0.1",
+}
 
 
-def _main(package: str, arguments: Sequence[str], output: Path) -> None:
-    def end_with_parent() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os._exit(1)
+class Job(NamedTuple):
+    """`python -m module arguments`. Its output is appended to the file `log`, or else is the caller's."""
 
-    threading.Thread(target=end_with_parent, daemon=True).start()
-    os.setsid()
-    with output.open("ab") as file:
-        for stream in (sys.stdout, sys.stderr):
-            os.dup2(file.fileno(), stream.fileno())
-    sys.argv = [package, *arguments]
-    runpy.run_module(package, run_name="__main__")
+    module: str
+    arguments: Sequence[str]
+    log: str | None = None
+    threads: int = 1
+
+
+class Warm:
+    """Imports `modules` in the background. A module that cannot be imported is left for the job that needs it."""
+
+    def __init__(self, modules: Sequence[str]) -> None:
+        self._orders, theirs = socket.socketpair()
+        with theirs:  # its own session keeps Ctrl-C for the caller
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-m", __name__, str(theirs.fileno()), *modules],
+                stdin=subprocess.PIPE,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | _ENVIRONMENT,
+                start_new_session=True,
+            )
+
+    def run(self, jobs: Sequence[Job]) -> tuple[Job, int]:
+        """Run jobs side by side until one ends, and stop the rest. Returns that one, and its exit status."""
+        try:
+            with suppress(OSError), self._orders.makefile("rb") as replies:
+                self._orders.sendall(json.dumps([str(Path.cwd()), jobs]).encode() + b"\n")
+                if reply := replies.readline():
+                    index, status = json.loads(reply)
+                    return jobs[index], status
+            raise FedwardError("The simulation's processes were stopped. The same command carries on.")
+        except BaseException:
+            self.close()
+            raise
+
+    def closed(self) -> bool:
+        return self._process.poll() is not None
+
+    def close(self) -> None:
+        with self._orders, self._process:
+            self._process.terminate()
+            self._process.wait()
+
+
+def _serve(orders: socket.socket, modules: Sequence[str]) -> None:
+    gc.disable()
+    for module in modules:
+        with suppress(Exception):
+            importlib.import_module(module)
+    gc.freeze()  # a collection in a child would copy every page that holds an object
+    gc.enable()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    for line in orders.makefile("rb"):
+        folder, jobs = json.loads(line)
+        os.chdir(folder)
+        children = [multiprocessing.get_context("fork").Process(target=_run, args=[orders, Job(*job)]) for job in jobs]
+        try:
+            for child in children:
+                child.start()
+            ended = wait([child.sentinel for child in children])
+            index = [child.sentinel in ended for child in children].index(True)
+            children[index].join()
+        finally:
+            for left in multiprocessing.active_children():
+                left.kill()
+            for left in multiprocessing.active_children():
+                left.join()
+        orders.sendall(json.dumps([index, children[index].exitcode]).encode() + b"\n")
+
+
+def _run(orders: socket.socket, job: Job) -> None:
+    os.close(orders.detach())
+    exit_with_input()
+    if job.log:
+        with Path(job.log).open("ab") as log:
+            os.dup2(log.fileno(), 1)
+            os.dup2(log.fileno(), 2)
+    os.environ["OMP_NUM_THREADS"] = str(job.threads)
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(job.threads)
+        torch.seed()
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed()
+    sys.argv = [job.module, *job.arguments]
+    runpy.run_module(job.module, run_name="__main__")
+
+
+if __name__ == "__main__":
+    exit_with_input()
+    with suppress(SystemExit, BrokenPipeError):
+        _serve(socket.socket(fileno=int(sys.argv[1])), sys.argv[2:])
+    os._exit(0)  # unloading torch takes most of a second

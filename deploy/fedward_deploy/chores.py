@@ -1,0 +1,39 @@
+"""A simulation's steps before and after the run. Each has a process of its own, so the caller never loads torch."""
+
+import json
+import tempfile
+from pathlib import Path
+
+from fedward.commands import make_app, run_app
+from fedward.files import write_atomic
+from fedward.study.schema import VerticalStudy
+from fedward_server.folder import ServerFolder
+
+app = make_app("The steps of `fedward simulate`.")
+
+
+@app.command()
+def fetch(study: str) -> None:
+    """Build the public assets of a study, given as JSON, in the user's cache."""
+    from fedward.data.assets import fetch_assets
+
+    with tempfile.TemporaryDirectory() as scratch:
+        fetch_assets(VerticalStudy.parse(json.loads(study), "The study"), Path(scratch))
+
+
+@app.command()
+def publish(name: str, out: Path) -> None:
+    """Copy the model to `out`, and write the report again there, with the table of sites."""
+    from fedward.evaluation.report import by_site, write_report
+
+    server = ServerFolder(out / "server")
+    (results,) = (path.parent for path in server.runs(name).glob("*/report.html"))
+    for path in filter(Path.is_file, (results / "model").rglob("*")):
+        write_atomic(out / path.relative_to(results), path.read_bytes())
+    summary = json.loads((results / "summary.json").read_bytes())
+    summary["by_site"] = by_site(out.glob(f"sites/*/runs/{name}/{results.name}"))
+    write_report(out, server.enrolment(name).charter.study, summary)  # the summary is last, and marks the end
+
+
+if __name__ == "__main__":
+    run_app(app)
