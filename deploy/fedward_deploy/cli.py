@@ -29,11 +29,17 @@ Json = Annotated[bool, typer.Option("--json")]
 
 
 @app.command()
-def synth(disease: str, out: Out, patients: Patients = None, seed: Seed = 0) -> None:
+def synth(
+    disease: str,
+    out: Out,
+    patients: Patients = None,
+    seed: Seed = 0,
+    variant: Annotated[str, typer.Option(help="For ms: `order` adds an effect of the order of visits.")] = "",
+) -> None:
     """Make a synthetic cohort: ms or glaucoma."""
     if out.is_file() or any(out.glob("*")):
         raise FedwardError(f"{out} already exists, and is left as it is. Choose another --out.")
-    diseases.synthesise(disease, out, patients=patients, seed=seed)
+    diseases.synthesise(disease, out, patients=patients, seed=seed, variant=variant)
     print(f"Wrote a synthetic cohort to {out}")
 
 

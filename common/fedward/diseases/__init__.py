@@ -1,6 +1,7 @@
 """Everything that names a disease. Each folder here is found by name and loaded only when it is needed.
 
 A folder may hold `presets/*.yaml`; `synth.py` with `write`, `DEFAULT_PATIENTS` and `DATA_NAME`; and `LABEL_RULES`.
+Each of a generator's `VARIANTS` is a switch of its `write`.
 """
 
 from functools import cache
@@ -36,8 +37,10 @@ def generator(disease: str) -> ModuleType:
     return import_module(f"{__name__}.{disease}.synth")
 
 
-def synthesise(disease: str, out: Path, *, patients: int | None = None, seed: int = 0) -> None:
+def synthesise(disease: str, out: Path, *, patients: int | None = None, seed: int = 0, variant: str = "") -> None:
     module = generator(disease)
     if (patients is not None and patients < 1) or seed < 0:
         raise FedwardError("The number of patients must be at least 1, and the seed at least 0.")
-    module.write(out, patients=patients or module.DEFAULT_PATIENTS, seed=seed)
+    if variant and variant not in (known := getattr(module, "VARIANTS", ())):
+        raise FedwardError(f"The {disease} cohort has no variant '{variant}'. It has {', '.join(known) or 'none'}.")
+    module.write(out, patients=patients or module.DEFAULT_PATIENTS, seed=seed, **({variant: True} if variant else {}))

@@ -2,6 +2,9 @@
 
 Each patient has a hidden inflammatory activity, which drives relapses and new lesions, comes in flares, fades with age
 and is damped by treatment, and a hidden pace of progression. Sites differ in patients, visits, MRI use and drugs.
+
+The variant `order` adds an effect that neither the last visit nor a window's mean shows: relapses are more likely when,
+of the two intervals before the latest one, the longer came first.
 """
 
 from pathlib import Path
@@ -15,8 +18,11 @@ from fedward.files import write_atomic
 DEFAULT_PATIENTS = 517
 MAX_PATIENTS = 500_000
 DATA_NAME = "visits.csv"
+VARIANTS = ("order",)
 
 _SITES = 10
+# The power on the ratio of those intervals. It spreads relapse rates about as much as flares do.
+_ORDER_EFFECT = 1.5
 _LAST_DAY = np.datetime64("2025-12-31")
 # Each drug's share of patients, and the part of the relapse rate that it leaves.
 _DRUGS = {
@@ -31,13 +37,13 @@ _DRUGS = {
 }
 
 
-def write(out: Path, *, patients: int = DEFAULT_PATIENTS, seed: int = 0) -> None:
+def write(out: Path, *, patients: int = DEFAULT_PATIENTS, seed: int = 0, order: bool = False) -> None:
     if patients > MAX_PATIENTS:
         raise FedwardError(f"A synthetic cohort holds at most {MAX_PATIENTS:,} patients.")
-    write_atomic(out / DATA_NAME if out.is_dir() else out, cohort(patients, seed).to_csv(index=False))
+    write_atomic(out / DATA_NAME if out.is_dir() else out, cohort(patients, seed, order=order).to_csv(index=False))
 
 
-def cohort(patients: int, seed: int) -> pd.DataFrame:
+def cohort(patients: int, seed: int, *, order: bool = False) -> pd.DataFrame:
     rng, n = np.random.default_rng(seed), patients
     shares, leaves = np.array(list(_DRUGS.values())).T
     site = rng.choice(_SITES, n, p=rng.dirichlet(np.full(_SITES, 4.0)))
@@ -66,7 +72,8 @@ def cohort(patients: int, seed: int) -> pd.DataFrame:
         memory = np.exp(-years / 1.5)
         flare = memory * flare + rng.normal(0, np.sqrt(1 - memory**2))
         inflammation = activity * np.exp(0.7 * flare - 0.25) * leaves[drug] * np.exp(-(onset + duration - 38) / 30)
-        relapse = rng.poisson(0.75 * inflammation * years) > 0
+        hastened = (gaps[visit - 3] / gaps[visit - 2]) ** _ORDER_EFFECT if order and visit > 3 else 1
+        relapse = rng.poisson(0.75 * inflammation * hastened * years) > 0
         new = rng.poisson(1.1 * inflammation * years + 0.5 * relapse)
         lesions, unseen = lesions + new, unseen + new
         steps = rng.poisson(pace * years * np.where(disability >= 3, 0.3, 0.1))
