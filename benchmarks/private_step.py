@@ -1,12 +1,18 @@
 """One private step of the MS model, beside stock Opacus and beside a step without privacy.
 
-The Opacus peer has the same layers with `DPLSTM` for the LSTM, and uses hooks: ghost clipping refuses a layer that
-runs twice. Its PGD runs with hooks off and asks only for the input's gradient. It clips per patient too, by adding
-each patient's per-window gradients. Its noise is torch's, which is not cryptographic.
+Both peers run our model's code from the same weights, with `DPLSTM` or `nn.LSTM` for the LSTM, and are checked to give
+the same logits. They take the batch whole, with its padding.
+
+The Opacus peer uses hooks: ghost clipping refuses a layer that runs twice. Its PGD runs with hooks off and asks only
+for the input's gradient. It clips per patient too, by adding each patient's per-window gradients. Its noise is torch's,
+which is not cryptographic. Memory is the peak resident size, in bytes, of a fresh process that takes three steps.
 """
 
+import multiprocessing
+import re
 import tempfile
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -14,6 +20,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from opacus import GradSampleModule
+from opacus.grad_sample import register_grad_sampler
 from opacus.layers import DPLSTM
 from opacus.optimizers import DPOptimizer
 from torch import nn
@@ -21,6 +28,7 @@ from torch import nn
 from fedward import diseases
 from fedward.data.horizontal import read_windows
 from fedward.models.build import build
+from fedward.models.layers import Transposed
 from fedward.models.objective import Objective
 from fedward.privacy.accounting import EVERYONE, Mechanism
 from fedward.privacy.step import local_update
@@ -28,24 +36,35 @@ from fedward.study.load import load_study
 from fedward.study.mapping import Mapping
 
 warnings.filterwarnings("ignore", "Full backward hook")
+STATUS = Path("/proc/self/status")
 
 
-class Layer(nn.Module):
-    def __init__(self, kind, ours):
-        super().__init__()
-        self.lstm = kind(ours.from_input.in_features, ours.from_state.in_features, batch_first=True)
-
-    def forward(self, x):
-        return self.lstm(x)[0]
+@register_grad_sampler(Transposed)
+def transposed_sample(layer, activations, backprops):
+    return {layer.weight: activations[0].mT @ backprops}
 
 
-def peer_model(study, lstm):
-    model = build(study, "predictor").requires_grad_()
-    model.streams.onward, model.streams.backward = (
-        Layer(lstm, model.streams.onward),
-        Layer(lstm, model.streams.backward),
-    )
-    return model
+def our_model(study):
+    """Away from the starting weights, at which the head is zero and most gradients with it."""
+    model = build(study, "predictor")
+    return model.load(model.weights() + np.random.default_rng(0).normal(0, 0.02, model.size()))
+
+
+def stock_lstm(kind, ours):
+    lstm = kind(ours.from_input.in_features, ours.from_state.in_features, batch_first=True)
+    weights = {"weight_ih_l0": ours.from_input.weight, "weight_hh_l0": ours.from_state.weight}
+    lstm.load_state_dict(weights | {"bias_ih_l0": ours.from_input.bias, "bias_hh_l0": 0 * ours.from_input.bias})
+    return lstm
+
+
+def peer_model(study, samples, lstm):
+    model, x = our_model(study).eval(), torch.tensor(samples.inputs())
+    streams, expected = model.streams, model(x)
+    streams.onward, streams.backward = stock_lstm(lstm, streams.onward), stock_lstm(lstm, streams.backward)
+    streams.recur = lambda onward, backward: (streams.onward(onward)[0], streams.backward(backward)[0])
+    with torch.no_grad():
+        torch.testing.assert_close(model(x), expected)
+    return model.train().requires_grad_()
 
 
 def batch(study, size):
@@ -60,21 +79,21 @@ def batch(study, size):
 
 
 def our_step(study, samples):
-    model, mechanism = build(study, "predictor"), Mechanism(name="", patients=EVERYONE, noise=1.0)
-    return partial(local_update, model, samples, Objective(study.training, 0.0), mechanism, size=len(samples))
+    mechanism = Mechanism(name="", patients=EVERYONE, noise=1.0)
+    return partial(
+        local_update, our_model(study), samples, Objective(study.training, 0.0), mechanism, size=len(samples)
+    )
 
 
-@contextmanager
-def with_pgd(size):
-    study = load_study("ms")
-    samples, objective, pgd = batch(study, size), Objective(study.training, 0.0), study.training.pgd
-    model, patient = peer_model(study, DPLSTM), torch.tensor(samples.patients())
+def opacus_step(study, samples):
+    objective, pgd = Objective(study.training, 0.0), study.training.pgd
+    model, patient = peer_model(study, samples, DPLSTM), torch.tensor(samples.patients())
     wrapped, patients = GradSampleModule(model, loss_reduction="sum"), int(patient.max()) + 1
     optimiser = DPOptimizer(
         torch.optim.SGD(model.parameters(), lr=0.001), noise_multiplier=1, max_grad_norm=1, expected_batch_size=patients
     )
 
-    def peer():
+    def step():
         x, y = torch.tensor(samples.inputs()), torch.tensor(samples.label)
         wrapped.disable_hooks()
         moved = objective.attack(model, x, y)
@@ -86,21 +105,49 @@ def with_pgd(size):
                 p.grad_sample = p.new_zeros(patients, *p.shape).index_add_(0, patient, p.grad_sample)
         optimiser.step()
 
-    yield our_step(study, samples), peer
+    return step
+
+
+def plain_step(study, samples):
+    objective, model = Objective(study.training, 0.0), peer_model(study, samples, nn.LSTM)
+    optimiser = torch.optim.SGD(model.parameters(), lr=0.001)
+
+    def step():
+        optimiser.zero_grad()
+        objective.loss(model, torch.tensor(samples.inputs()), torch.tensor(samples.label)).backward()
+        optimiser.step()
+
+    return step
+
+
+def peak_here(make_step, study, samples):
+    step = make_step(study, samples)
+    for _ in range(3):
+        step()
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", STATUS.read_text())[1])  # ru_maxrss would include the parent's
+
+
+def peak_memory(*arguments):
+    if not STATUS.exists():
+        return None
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        return fresh.submit(peak_here, *arguments).result()
+
+
+@contextmanager
+def with_pgd(size):
+    study = load_study("ms")
+    samples = batch(study, size)
+    steps = {"ours_memory": our_step, "peer_memory": opacus_step}
+    memory = {name: peak_memory(step, study, samples) for name, step in steps.items()}
+    yield our_step(study, samples), opacus_step(study, samples), memory
 
 
 @contextmanager
 def without_pgd(size):
     study = load_study("ms", ["training.pgd.steps=0"])
-    samples, objective, model = batch(study, size), Objective(study.training, 0.0), peer_model(study, nn.LSTM)
-    optimiser = torch.optim.SGD(model.parameters(), lr=0.001)
-
-    def peer():
-        optimiser.zero_grad()
-        objective.loss(model, torch.tensor(samples.inputs()), torch.tensor(samples.label)).backward()
-        optimiser.step()
-
-    yield our_step(study, samples), peer
+    samples = batch(study, size)
+    yield our_step(study, samples), plain_step(study, samples)
 
 
 ROWS = {"private_step": with_pgd, "private_step_no_pgd": without_pgd}

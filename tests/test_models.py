@@ -52,7 +52,9 @@ def reference_streams(streams, visits):
         tokens = layer(tokens)
     key, value = streams.key_value(tokens).chunk(2, 1)
     states = lstm(visits)[0]
-    return torch.cat([((streams.query(states) @ key.T / 128**0.5).softmax(1) @ value).mean(0), states[-1, :64]])
+    return torch.cat(
+        [((states @ streams.query.weight.T @ key.T / 128**0.5).softmax(1) @ value).mean(0), states[-1, :64]]
+    )
 
 
 def test_the_streams_equal_torchs_own_layers(model):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fedward.models.block import Block, zero_linear
+from fedward.models.layers import Feedback, Transposed
 from fedward.study.schema import Network
 
 # With fewer windows than this, running the padding costs less than a second pass.
@@ -22,23 +23,28 @@ class Recurrence(nn.Module):
     def __init__(self, inputs: int, hidden: int) -> None:
         super().__init__()
         self.from_input = nn.Linear(inputs, 4 * hidden)
-        self.from_state = nn.Linear(hidden, 4 * hidden, bias=False)
+        self.from_state = Feedback(hidden, 4 * hidden)
 
     def forward(self, x: Tensor) -> Tensor:
-        state = cell = x.new_zeros(len(x), self.from_state.in_features)
-        if not self.training and x.is_cpu:  # nothing is recorded, so the native kernel can do the same sums
-            bias = self.from_input.bias
-            weights = [self.from_input.weight, self.from_state.weight, bias, torch.zeros_like(bias)]
-            return torch.lstm(x, (state[None], cell[None]), weights, True, 1, 0.0, x.requires_grad, False, True)[0]
-        states: list[Tensor] = []
-        for gates in self.from_input(x).unbind(1):
-            if states:
-                gates = gates + self.from_state(state)
-            enter, forget, candidate, leave = gates.chunk(4, dim=1)
-            cell = torch.addcmul(forget.sigmoid() * cell, enter.sigmoid(), candidate.tanh())
-            state = leave.sigmoid() * cell.tanh()
-            states.append(state)
-        return torch.stack(states, dim=1)
+        """On torch's own kernel, which shows hooks nothing."""
+        start, bias = x.new_zeros(1, len(x), self.from_state.in_features), self.from_input.bias
+        weights = [self.from_input.weight, self.from_state.weight, bias, torch.zeros_like(bias)]
+        return torch.lstm(x, (start, start), weights, True, 1, 0.0, x.requires_grad, False, True)[0]
+
+
+def _unrolled(directions: Sequence[Recurrence], inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    """The same states as each direction's own, with the gates in view of hooks. All directions step together."""
+    driven = [direction.from_input(x) for direction, x in zip(directions, inputs, strict=True)]
+    weights = torch.stack([direction.from_state.weight for direction in directions]).mT
+    states = [cell := weights.new_zeros(len(driven), len(driven[0]), weights.shape[1])]
+    for step, gates in enumerate(torch.stack(driven).unbind(2)):
+        enter, forget, candidate, leave = (torch.baddbmm(gates, states[-1], weights) if step else gates).chunk(4, dim=2)
+        cell = torch.addcmul(forget.sigmoid() * cell, enter.sigmoid(), candidate.contiguous().tanh())
+        states.append(leave.sigmoid() * cell.tanh())
+    history = torch.stack(states, dim=2)
+    for direction, before, gates in zip(directions, history[:, :, :-1], driven, strict=True):
+        direction.from_state(before, gates)
+    return history[:, :, 1:].unbind()
 
 
 class EncoderLayer(nn.Module):
@@ -85,7 +91,7 @@ class Streams(nn.Module):
             self.embed = nn.Linear(features, width)
             self.encoder = nn.ModuleList(EncoderLayer(network) for _ in range(network.layers))
         if self.crossed:
-            self.query = nn.Linear(width, width, bias=False)
+            self.query = Transposed(width)
             self.key_value = nn.Linear(width, 2 * width, bias=False)
         # Positions count back from the index visit, so padding moves none of them.
         angle = torch.arange(window - 1, -1, -1)[:, None] * 10_000 ** (-torch.arange(0, width, 2) / width)
@@ -100,7 +106,7 @@ class Streams(nn.Module):
             parts += [_mean(self._tokens(x, real, strided), real[:, strided])] if self.used != "lstm" else []
             return torch.cat([*parts, *memory], dim=1)
         key, value = self.key_value(self._tokens(x, real, strided)).chunk(2, dim=2)
-        scores = key @ self.query(states).transpose(1, 2) / math.sqrt(key.shape[-1])
+        scores = self.query(key) @ states.mT / math.sqrt(key.shape[-1])
         attention = (scores + real[:, strided, None].log()).softmax(1)
         return torch.cat([(_mean(attention.transpose(1, 2), real)[..., None] * value).sum(1), *memory], dim=1)
 
@@ -114,8 +120,13 @@ class Streams(nn.Module):
         """Each direction reads the real visits first, so padding reaches no state that is used."""
         visits, length = x.shape[1], real.sum(1, keepdim=True).long()
         steps = torch.arange(visits, device=x.device)
-        onward = _reorder(self.onward(_reorder(x, (steps - length) % visits)), (steps + length) % visits)
-        return self.dropout(torch.cat([onward, self.backward(x.flip(1)).flip(1)], dim=2))
+        onward, backward = self.recur(_reorder(x, (steps - length) % visits), x.flip(1))
+        return self.dropout(torch.cat([_reorder(onward, (steps + length) % visits), backward.flip(1)], dim=2))
+
+    def recur(self, onward: Tensor, backward: Tensor) -> Sequence[Tensor]:
+        if self.training or not onward.is_cpu:
+            return _unrolled([self.onward, self.backward], [onward, backward])
+        return self.onward(onward), self.backward(backward)
 
 
 class DualStream(Block):

@@ -1,80 +1,117 @@
-"""Each patient's gradient, from one backward pass and Opacus's per-layer samplers.
+"""The length of each patient's gradient, and a weighted sum of those gradients, from one backward pass.
 
 Opacus treats a row of the batch as the unit of privacy. Here the unit is a patient, who has any number of samples
-and adversarial copies. So the tape keeps each layer's inputs and output gradients, regroups them into one row a
-patient, and hands those rows to the sampler that Opacus has registered for the layer.
+and adversarial copies. So each layer's inputs and output gradients are regrouped into one row a patient, and those
+rows go to a sampler that Opacus has registered for the layer.
+
+A linear layer's gradient is a sum of outer products, one for each position (a sample, visit or token). Where patients
+have few positions it is never formed: Gram matrices give its length, and one matrix product gives the weighted sum.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
 import torch
-from opacus.grad_sample.grad_sample_module import GradSampleHooks
+from opacus.grad_sample import GradSampleHooksFastGradientClipping as Opacus
 from torch import Tensor, nn
+from torch.linalg import vector_norm
+
+from fedward.models.layers import Feedback, Transposed
+from fedward.privacy.tape import Batch, Call, record
 
 # Their samplers add over every position between the first and last dimension, which is what regrouping relies on.
-_LAYERS = (nn.Linear, nn.LayerNorm)
+_SAMPLED_AS = {nn.Linear: nn.Linear, Feedback: nn.Linear, Transposed: nn.Linear, nn.LayerNorm: nn.LayerNorm}
+# A sum in single precision has at most this many terms. It is then wrong by at most `_SLACK` times the sum of their
+# lengths, in any order of addition; the 32 covers the weighting, and Gram matrices in double precision.
+_TERMS = 1024
+_SLACK = (_TERMS + 32) * 2.0**-24
+
+# Given each patient's weight, yields parameters and parts of their weighted sums.
+_Summer = Callable[[Tensor, Tensor | None], Iterator[tuple[Tensor, Tensor]]]
 
 
-def patient_gradients(
-    model: nn.Module, batches: Iterable[tuple[Tensor, Callable[[], Tensor]]], patients: int
-) -> list[Tensor]:
-    """One tensor [patients, size] for each parameter, in the model's order.
+class PatientGradients:
+    """`lengths` bounds the length of each patient's gradient as `add_to` computes it, rounding included.
 
-    A batch is the patient of each row, and a function that runs the model on those rows and returns a summed loss.
-    Every layer must keep rows as its first dimension, and no row may affect another.
+    Outer products that nearly cancel have a short sum, but leave rounding errors in proportion to their own lengths.
+    So each length has a margin in proportion to those. Every linear layer adds to it, whether its gradients are formed
+    or not: that choice depends on the other patients, and a patient's weight must not.
     """
-    layers = [module for module in model.modules() if next(module.parameters(recurse=False), None) is not None]
-    if unknown := [layer for layer in layers if type(layer) not in _LAYERS]:
-        raise TypeError(f"No per-patient gradient is known for {type(unknown[0]).__name__}.")
-    calls: list[tuple[nn.Module, Tensor, Tensor, Tensor]] = []
 
-    def record(owner: Tensor, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        if len(output) != len(owner):
-            raise ValueError(f"{layer} does not keep rows as its first dimension.")
-        calls.append((layer, owner, inputs[0].detach(), output.requires_grad_()))
+    def __init__(self, model: nn.Module, batches: Iterable[Batch], patients: int) -> None:
+        layers = [module for module in model.modules() if any(p is not None for p in module._parameters.values())]
+        if unknown := [layer for layer in layers if type(layer) not in _SAMPLED_AS]:
+            raise TypeError(f"No per-patient gradient is known for {type(unknown[0]).__name__}.")
+        self._formed: dict[Tensor, Tensor] = {}
+        self._factored: list[tuple[nn.Linear, Call]] = []
+        norms, reaches = [], []
+        layouts: dict[tuple[tuple[int, int], ...], _Layout] = {}
+        tape = record(layers, batches)
+        while tape:
+            layer, calls = tape.popitem()
+            key = tuple((id(call.owner), call.activation.shape[1:-1].numel()) for call in calls)
+            layout = layouts[key] = layouts.get(key) or _Layout(calls, patients)
+            activation, backprop = _join([c.activation for c in calls]), _join([c.backprop for c in calls])
+            if isinstance(layer, Transposed):
+                activation, backprop = backprop, activation
+            kind = _SAMPLED_AS[type(layer)]
+            if isinstance(layer, nn.Linear):
+                each = (vector_norm(activation, dim=1) + (layer.bias is not None)) * vector_norm(backprop, dim=1)
+                reaches.append(layout.table(each).sum(1))
+            tables = layout.table(activation), layout.table(backprop)
+            if isinstance(layer, nn.Linear) and _gram_is_cheaper(layer, layout.width):
+                norms += _sample(Opacus.NORM_SAMPLERS[kind], layer, tables[0], tables[1].double()).values()
+                self._factored.append((layer, Call(layout.owner, activation[:-1], backprop[:-1])))
+            else:
+                formed = _sample(Opacus.GRAD_SAMPLERS[kind], layer, *tables)
+                norms += [vector_norm(gradient.flatten(1), dim=1) for gradient in formed.values()]
+                self._formed |= formed
+        self.lengths = vector_norm(torch.stack(norms), dim=0).float()
+        self.lengths += _SLACK * vector_norm(torch.stack(reaches), dim=0)
 
-    losses = []
-    for owner, loss in batches:
-        hooks = [layer.register_forward_hook(partial(record, owner)) for layer in layers]
-        try:
-            losses.append(loss())
-        finally:
-            for hook in hooks:
-                hook.remove()
-    backprops = torch.autograd.grad(losses, [output for *_, output in calls], materialize_grads=True)
+    def add_to(self, sums: dict[Tensor, Tensor], weights: Tensor) -> None:
+        """Add each patient's gradient times their weight to each parameter's sum. One of no finite length adds nothing."""
+        finite = self.lengths.isfinite()
+        everyone = bool(finite.all())
+        for parameter, gradient in self._formed.items():
+            kept = slice(None) if everyone else finite
+            sums[parameter] += (weights[kept] @ gradient[kept].flatten(1)).view_as(parameter)
+        for layer, call in self._factored:
+            owner, activation, backprop = call if everyone else (part[finite[call.owner]] for part in call)
+            backprop = backprop * weights[owner, None]
+            for inputs, gradients in zip(activation.split(_TERMS), backprop.split(_TERMS), strict=True):
+                sums[layer.weight] += gradients.T @ inputs
+                if layer.bias is not None:
+                    sums[layer.bias] += gradients.sum(0)
 
-    by_layer = defaultdict(list)
-    for (layer, owner, activation, _), backprop in zip(calls, backprops, strict=True):
-        by_layer[layer].append((owner, activation, backprop))
-    found: dict[Tensor, Tensor] = {}
-    layouts: dict[tuple[tuple[int, int], ...], tuple[Tensor, int]] = {}
-    for layer, records in by_layer.items():
-        owners, activations, gradients = zip(*records, strict=True)
-        repeats = [activation.shape[1:-1].numel() for activation in activations]
-        key = tuple(zip(map(id, owners), repeats, strict=True))
-        if key not in layouts:
-            layouts[key] = _layout(torch.cat(list(map(torch.repeat_interleave, owners, repeats))), patients)
-        regroup = partial(_regroup, *layouts[key], patients)
-        layer.requires_grad_(True)  # the samplers skip frozen parameters
-        found |= GradSampleHooks.GRAD_SAMPLERS[type(layer)](layer, [regroup(activations)], regroup(gradients))
+
+class _Layout:
+    """How the positions of a layer's calls make a table of one row a patient."""
+
+    def __init__(self, calls: Sequence[Call], patients: int) -> None:
+        self.owner = torch.cat([c.owner.repeat_interleave(c.activation.shape[1:-1].numel()) for c in calls])
+        counts = torch.bincount(self.owner, minlength=patients)
+        self.patients, self.width = patients, int(counts.max())
+        used = torch.arange(self.width, device=counts.device) < counts[:, None]
+        self._source = torch.full_like(used, len(self.owner), dtype=torch.long).flatten()
+        self._source.masked_scatter_(used.flatten(), self.owner.argsort(stable=True))
+
+    def table(self, joined: Tensor) -> Tensor:
+        return joined.index_select(0, self._source).view(self.patients, self.width, *joined.shape[1:])
+
+
+def _join(parts: Sequence[Tensor]) -> Tensor:
+    """A row a position, then a row of zeros for the empty places of a table."""
+    return torch.cat([*(part.flatten(0, -2) for part in parts), parts[0].new_zeros(1, parts[0].shape[-1])])
+
+
+def _gram_is_cheaper(layer: nn.Linear, positions: int) -> bool:
+    return 2 * positions * (layer.in_features + layer.out_features) < layer.in_features * layer.out_features
+
+
+def _sample(sampler: Callable, layer: nn.Module, activations: Tensor, backprops: Tensor) -> dict[Tensor, Tensor]:
+    layer.requires_grad_(True)  # the samplers skip frozen parameters
+    try:
+        return sampler(layer, [activations], backprops)
+    finally:
         layer.requires_grad_(False)
-    return [found[p].flatten(1) if p in found else p.new_zeros(patients, p.numel()) for p in model.parameters()]
-
-
-def _layout(owner: Tensor, patients: int) -> tuple[Tensor, int]:
-    """Where each position goes in a table of one row a patient, and that table's width."""
-    counts = torch.bincount(owner, minlength=patients)
-    width = int(counts.max())
-    ordered, order = owner.sort(stable=True)
-    place = torch.empty_like(owner)
-    place[order] = (
-        ordered * width + torch.arange(len(owner), device=owner.device) - (counts.cumsum(0) - counts)[ordered]
-    )
-    return place, width
-
-
-def _regroup(place: Tensor, width: int, patients: int, parts: tuple[Tensor, ...]) -> Tensor:
-    flat = torch.cat([part.flatten(0, -2) for part in parts]) if len(parts) > 1 else parts[0].flatten(0, -2)
-    return flat.new_zeros(patients * width, flat.shape[1]).index_copy_(0, place, flat).view(patients, width, -1)

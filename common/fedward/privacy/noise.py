@@ -36,7 +36,9 @@ def sample_patients(count: int, mechanism: Mechanism) -> np.ndarray:
 
 def add_noise(total: np.ndarray, mechanism: Mechanism, *, bound: float) -> np.ndarray:
     """Noise a sum to which one patient adds a vector of length at most `bound`."""
-    return total + secure_generator().normal(0, mechanism.noise * bound, np.shape(total))
+    noised = secure_generator().normal(0, mechanism.noise * bound, np.shape(total))
+    noised += total
+    return noised
 
 
 def flip_rate(mechanism: Mechanism, *, samples_per_patient: int) -> float:

@@ -13,13 +13,12 @@ from fedward.data.samples import Samples
 from fedward.models.block import Block
 from fedward.models.objective import FUSED, Objective
 from fedward.privacy.accounting import Mechanism
-from fedward.privacy.gradients import patient_gradients
+from fedward.privacy.gradients import PatientGradients
 from fedward.privacy.noise import add_noise, refresh_torch, sample_patients, secure_generator
 from fedward.study.training import Training
 
-# These bound memory and change no result.
+# This bounds memory and changes no result.
 _CHUNK_SAMPLES = 384
-_CHUNK_GRADIENT_VALUES = 12_000_000
 # Clipping aims this much short of the bound, to cover rounding in single precision.
 _ROUNDING = 1e-4
 
@@ -87,14 +86,15 @@ def _optimiser(training: Training, rate: float, start: np.ndarray, change: np.nd
     adam = None if training.optimiser == "sgd" else torch.optim.Adam([moved], rate)
 
     def descend(gradient: np.ndarray) -> None:
-        decay = training.weight_decay * (start + change) if training.weight_decay else 0.0
+        if training.weight_decay and training.optimiser == "adamw":
+            change[:] -= rate * training.weight_decay * (start + change)
+        elif training.weight_decay:
+            gradient = gradient + training.weight_decay * (start + change)
         if adam is None:
-            change[:] -= rate * (gradient + decay)
-            return
-        if training.optimiser == "adamw":
-            change[:] -= rate * decay
-        moved.grad = torch.from_numpy(gradient if training.optimiser == "adamw" else gradient + decay)
-        adam.step()
+            moved.sub_(torch.as_tensor(gradient), alpha=rate)
+        else:
+            moved.grad = torch.from_numpy(gradient)
+            adam.step()
 
     return descend
 
@@ -104,17 +104,16 @@ def clipped_sum(model: Block, samples: Samples, objective: Objective, *, clip: f
 
     All of a patient's samples and adversarial copies share one gradient. One that is not finite counts as zero.
     """
-    total = torch.zeros(model.size(), dtype=torch.float64, device=model.device())
-    for rows, patient in _chunks(samples.patients(), max(1, _CHUNK_GRADIENT_VALUES // model.size())):
+    parameters = list(model.parameters())
+    sizes = [parameter.numel() for parameter in parameters]
+    total = parameters[0].new_zeros(sum(sizes), dtype=torch.float64)
+    sums = {parameter: part.view_as(parameter) for parameter, part in zip(parameters, total.split(sizes), strict=True)}
+    for rows, patient in _chunks(samples.patients()):
         owner = model.tensor(patient)
         batches = [(owner[source], loss) for source, loss in _losses(model, samples, rows, objective)]
-        gradients = patient_gradients(model.train(), batches, int(patient[-1]) + 1)
-        norm = torch.stack([gradient.norm(dim=1) for gradient in gradients]).norm(dim=0)
-        finite = norm.isfinite()
-        if not finite.all():
-            norm, gradients = norm[finite], [gradient[finite] for gradient in gradients]
-        factor = (clip * (1 - _ROUNDING) / norm).clamp(max=1)
-        total += torch.cat([factor @ gradient for gradient in gradients])
+        gradients = PatientGradients(model.train(), batches, int(patient[-1]) + 1)
+        gradients.add_to(sums, (clip * (1 - _ROUNDING) / gradients.lengths).clamp(max=1))
+        del gradients
     return total.cpu().numpy()
 
 
@@ -143,14 +142,14 @@ def _losses(
     ]
 
 
-def _chunks(patient: np.ndarray, most_patients: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _chunks(patient: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Rows of whole patients with like numbers of samples, and each row's patient, numbered from 0 in the chunk."""
     counts = np.bincount(patient)
     rows = np.lexsort((patient, counts[patient]))
     counts = np.sort(counts)
     first = row = 0
     while first < len(counts):
-        ahead = counts[first : first + most_patients]
+        ahead = counts[first : first + _CHUNK_SAMPLES]
         taken = ahead[: max(1, np.count_nonzero(ahead * np.arange(1, len(ahead) + 1) <= _CHUNK_SAMPLES))]
         yield rows[row : row + taken.sum()], np.repeat(np.arange(len(taken)), taken)
         first, row = first + len(taken), row + taken.sum()
