@@ -1,9 +1,11 @@
 """Ten sites encrypt and serialise, the server adds, the key holder decrypts. The peer is TenSEAL's CKKS vector with
-NVIDIA FLARE's default parameters."""
+NVIDIA FLARE's default parameters.
 
-import sys
+`encrypted_sum` keeps 26 bits of each value. `encrypted_sum_narrow` keeps 15.8, which is enough for a noised update.
+"""
+
 from contextlib import contextmanager
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 import tenseal
@@ -15,14 +17,14 @@ VALUES = {"small": 8192, "large": 360_000}
 
 
 @contextmanager
-def row(size):
+def row(size, *, sites):
     vectors = np.random.default_rng(0).uniform(-1, 1, (SITES, VALUES[size]))
-    public, secret = sums.make_keys()
+    (public, secret), grid = sums.make_keys(), sums.grid_for(1, sites)
     context = tenseal.context(tenseal.SCHEME_TYPE.CKKS, 8192, coeff_mod_bit_sizes=[60, 40, 40], n_threads=1)
     context.global_scale = 2**40
 
     def ours():
-        sums.decrypt(sums.add(sums.encrypt(vector, sums.grid_for(1), public) for vector in vectors), secret)
+        return sums.decrypt(sums.add(sums.encrypt(vector, grid, public, sites) for vector in vectors), secret)
 
     def encrypt(vector):
         return [tenseal.ckks_vector(context, vector[i : i + 4096]).serialize() for i in range(0, len(vector), 4096)]
@@ -32,12 +34,10 @@ def row(size):
             total = reduce(tenseal.CKKSVector.add_, (tenseal.ckks_vector_from(context, part) for part in parts))
             tenseal.ckks_vector_from(context, total.serialize()).decrypt()
 
-    sizes = [
-        sum(map(len, parts)) / VALUES[size]
-        for parts in (sums.encrypt(vectors[0], 0, public).parts, encrypt(vectors[0]))
-    ]
-    print(f"bytes a value: ours {sizes[0]:.1f}, peer {sizes[1]:.1f}", file=sys.stderr)
-    yield ours, peer
+    np.testing.assert_array_equal(ours(), np.rint(vectors / 2.0**grid).sum(axis=0) * 2.0**grid)
+    sent = sums.encrypt(vectors[0], grid, public, sites).parts, encrypt(vectors[0])
+    ours_bytes, peer_bytes = (sum(map(len, parts)) / VALUES[size] for parts in sent)
+    yield ours, peer, {"ours_bytes_a_value": ours_bytes, "peer_bytes_a_value": peer_bytes}
 
 
-ROWS = {"encrypted_sum": row}
+ROWS = {"encrypted_sum": partial(row, sites=None), "encrypted_sum_narrow": partial(row, sites=SITES)}

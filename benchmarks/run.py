@@ -10,16 +10,19 @@ import argparse
 import json
 import os
 import statistics
+import sys
 import time
 
-os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 import encrypted_sum
 import private_step
 import round_overhead
 
+# A row is a context manager of the input's size. It yields our action, the peer's, and perhaps a dict of more fields,
+# which the actions may still fill. Among them, `turns` and `warm_up` replace the defaults.
 ROWS = {**private_step.ROWS, **encrypted_sum.ROWS, **round_overhead.ROWS}
-TURNS = 7
+DEFAULTS = {"turns": 7, "warm_up": True}
 
 
 def seconds(action):
@@ -30,13 +33,23 @@ def seconds(action):
 
 
 def measure(name, size):
-    with ROWS[name](size) as (ours, peer):
-        ours(), peer()
-        turns = [(seconds(ours), seconds(peer)) for _ in range(TURNS)]
+    with ROWS[name](size) as (ours, peer, *more):
+        manner = DEFAULTS | dict(*more)
+        if manner["warm_up"]:
+            ours(), peer()
+        turns = [(seconds(ours), seconds(peer)) for _ in range(manner["turns"])]
     ratios = [peer / ours for ours, peer in turns]
     ours, peer = map(statistics.median, zip(*turns, strict=True))
-    spread = [min(ratios), max(ratios)]
-    return {"name": name, "input": size, "ours": ours, "peer": peer, "ratio": peer / ours, "spread": spread}
+    times = {"ours": ours, "peer": peer, "ratio": peer / ours, "spread": [min(ratios), max(ratios)]}
+    return {"name": name, "input": size} | times | manner | dict(*more)
+
+
+def as_text(*, name, input, ours, peer, ratio, spread, warm_up, **more):
+    fields = ", ".join(f"{key} {round(value, 1) if isinstance(value, float) else value}" for key, value in more.items())
+    return (
+        f"{name:<26}{input:<7}ours {ours * 1000:9.1f} ms  peer {peer * 1000:9.1f} ms  "
+        f"ratio {ratio:.2f} ({spread[0]:.2f} to {spread[1]:.2f})  {fields}"
+    )
 
 
 def main():
@@ -46,18 +59,15 @@ def main():
     options = parser.parse_args()
     if unknown := set(options.names) - set(ROWS):
         parser.error(f"no such benchmark: {unknown.pop()}")
-    rows = []
-    for name in options.names or ROWS:
-        for size in ("small", "large"):
-            rows.append(row := measure(name, size))
-            if not options.json:
-                print(
-                    f"{name:<26}{size:<7}ours {row['ours'] * 1000:8.1f} ms  peer {row['peer'] * 1000:8.1f} ms  "
-                    f"ratio {row['ratio']:.2f} ({row['spread'][0]:.2f} to {row['spread'][1]:.2f})",
-                    flush=True,
-                )
-    if options.json:
-        print(json.dumps(rows))
+    with os.fdopen(os.dup(sys.stdout.fileno()), "w") as results:
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # whatever a library or a child prints is not a result
+        rows = []
+        for name in options.names or ROWS:
+            for size in ("small", "large"):
+                rows.append(measure(name, size))
+                print(as_text(**rows[-1]), file=sys.stderr if options.json else results, flush=True)
+        if options.json:
+            print(json.dumps(rows), file=results)
 
 
 if __name__ == "__main__":

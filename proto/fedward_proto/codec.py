@@ -52,8 +52,8 @@ def unpack(content: bytes, dtype: str, length: int) -> np.ndarray:
 
 
 def to_wire(vector: Encrypted) -> pb.Encrypted:
-    return pb.Encrypted(parts=vector.parts, length=vector.length, exponent=vector.exponent)
+    return pb.Encrypted(**vars(vector))
 
 
 def from_wire(vector: pb.Encrypted) -> Encrypted:
-    return Encrypted(tuple(vector.parts), vector.length, vector.exponent)
+    return Encrypted(tuple(vector.parts), vector.length, vector.exponent, vector.sites or None, vector.terms or 1)

@@ -1,5 +1,6 @@
 """Encrypted sums, sealed messages and patient alignment."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -12,14 +13,20 @@ from fedward.crypto.alignment import BlindList
 from fedward.crypto.identity import Identity
 from fedward.errors import Refusal
 from fedward.study.schema import MAX_SITES
+from fedward_proto import codec
+from fedward_proto.payloads_pb2 import Encrypted
 
 PUBLIC, SECRET = sums.make_keys()
 ANN, BOB, EVE = map(Identity.generate, ("ann", "bob", "eve"))
 PURPOSE = ("study", "run", "step")
 
 
-def total(vectors, exponent=0):
-    return sums.decrypt(sums.add(sums.encrypt(vector, exponent, PUBLIC) for vector in vectors), SECRET)
+def total(vectors, exponent=0, sites=None):
+    return sums.decrypt(sums.add(sent(sums.encrypt(vector, exponent, PUBLIC, sites)) for vector in vectors), SECRET)
+
+
+def sent(vector):
+    return codec.from_wire(Encrypted.FromString(codec.to_wire(vector).SerializeToString()))
 
 
 @pytest.mark.parametrize("exponent", [-40, 0, 9])
@@ -35,17 +42,50 @@ def test_the_sum_is_exact_for_the_most_sites_at_the_edge_of_the_grid(sites, sign
     assert np.array_equal(total([vector] * sites), sites * vector)
 
 
-def test_a_decrypted_sum_carries_no_trace_of_the_encryption_error():
-    assert total([np.zeros(sums.SLOTS)] * 2).tobytes() == bytes(8 * sums.SLOTS)
+@pytest.mark.parametrize("length", [0, 1, sums.SLOTS + 1, 2 * sums.SLOTS, 2 * sums.SLOTS + 1])
+def test_a_narrow_sum_equals_the_plain_one_in_half_the_ciphertexts(length):
+    vectors = np.random.default_rng(0).integers(-sums.largest(3), sums.largest(3), (3, length)) / 2**20
+    assert np.array_equal(total(vectors, -20, 3), vectors.sum(axis=0))
+    assert np.array_equal(total(vectors[:2], -20, 3), vectors[:2].sum(axis=0))
+    assert len(sums.encrypt(vectors[0], -20, PUBLIC, 3).parts) == math.ceil(length / sums.SLOTS / 2)
 
 
+@pytest.mark.parametrize("sites", [1, 2, 10, 100, MAX_SITES])
+def test_a_narrow_sum_is_exact_at_the_edge_of_its_grid(sites):
+    low, high = np.resize([1, -1, 1, -1, 0, 0], sums.SLOTS), np.resize([1, 1, -1, -1, 1, 0], sums.SLOTS)
+    vector = np.concatenate([np.ones(2 * sums.SLOTS), low, high]) * sums.largest(sites)
+    assert np.array_equal(total([vector] * sites, sites=sites), sites * vector)
+    with pytest.raises(Refusal, match="does not fit"):
+        sums.encrypt(vector + 1, 0, PUBLIC, sites)
+
+
+def test_a_narrow_sum_takes_no_more_terms_than_it_has_room_for_even_in_a_ring():
+    one = sums.encrypt(np.ones(3), 0, PUBLIC, 3)
+    two = sent(sums.add([one, one]))
+    assert sums.decrypt(sums.add([two, one]), SECRET).tolist() == [3, 3, 3]
+    for terms in ([one] * 4, [two, two], [one, sums.encrypt(np.ones(3), 0, PUBLIC)], [one, replace(one, sites=4)]):
+        with pytest.raises(Refusal, match="does not match"):
+            sums.add(terms)
+    for sites in (None, 0, 4, MAX_SITES + 1):
+        with pytest.raises(Refusal):
+            sums.decrypt(replace(one, sites=sites), SECRET)
+    with pytest.raises(Refusal, match="not a sum"):
+        sums.decrypt(one, sums.make_keys()[1])
+
+
+@pytest.mark.parametrize("sites", [None, 2])
+def test_a_decrypted_sum_carries_no_trace_of_the_encryption_error(sites):
+    assert total([np.zeros(2 * sums.SLOTS)] * 2, sites=sites).tobytes() == bytes(16 * sums.SLOTS)
+
+
+@pytest.mark.parametrize("sites", [None, 10])
 @pytest.mark.parametrize("bound", [1e-9, 1.0, 3.0, 1e12])
-def test_a_grid_holds_its_bound_and_refuses_what_would_overflow(bound):
-    values, grid = np.array([bound, -bound, bound / 3]), sums.grid_for(bound)
-    assert total([values], grid) == pytest.approx(values, abs=bound / sums.LARGEST)
+def test_a_grid_holds_its_bound_and_refuses_what_would_overflow(bound, sites):
+    values, grid = np.array([bound, -bound, bound / 3]), sums.grid_for(bound, sites)
+    assert total([values], grid, sites) == pytest.approx(values, abs=bound / sums.largest(sites))
     for value in (2.1 * bound, np.nan, -np.inf):
         with pytest.raises(Refusal, match="does not fit"):
-            sums.encrypt(np.array([value]), grid, PUBLIC)
+            sums.encrypt(np.array([value]), grid, PUBLIC, sites)
 
 
 def test_encryption_is_random_and_opens_under_one_key():

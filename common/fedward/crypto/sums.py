@@ -2,6 +2,9 @@
 
 Values go on a fixed-point grid, and the decrypted sum is rounded back to it. So the sum is exact, and the CKKS error,
 from which the secret key could be worked out (Li and Micciancio, 2021), is never published.
+
+A vector is wide by default: 26 bits and a sign, in a sum of up to MAX_SITES. A narrow one is made for a given number of
+`sites`. It has two values where a wide one has one, so it takes half the time and bytes, with 15.8 bits at 10 sites.
 """
 
 import math
@@ -10,9 +13,8 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
-from typing import Any
+from functools import cache, lru_cache
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from tenseal import sealapi
@@ -20,28 +22,80 @@ from tenseal import sealapi
 from fedward.errors import Refusal
 from fedward.study.schema import MAX_SITES
 
-# The 60-bit prime holds the sum: 26 bits a value, 10 for MAX_SITES, 21 of scale, and headroom. Overflow would be
-# silent. SEAL checks that these parameters give 128-bit security.
+# SEAL checks that these parameters give 128-bit security.
 _DEGREE = 4096
 _PRIMES = [60, 49]
-_SCALE = 2.0**21
+# The 60-bit prime holds a sum times its scale, with its sign and headroom. Overflow would be silent.
+_ROOM = 2**57
+# The scale for one term. The error of a sum, and so its scale, grows as the root of the number of terms.
+_SCALE = 2**16
 LARGEST = 2**26
-# The real and the imaginary part of each slot hold a value.
+# The real and the imaginary part of each slot hold a whole number.
 SLOTS = _DEGREE
 
 
 @dataclass(frozen=True)
 class Encrypted:
-    """`length` values, each a whole number of steps of 2**exponent."""
+    """`length` values, each a whole number of steps of 2**exponent, and each the sum of so many `terms`."""
 
     parts: tuple[bytes, ...]
     length: int
     exponent: int
+    sites: int | None = None  # of a narrow vector
+    terms: int = 1
 
 
-def grid_for(bound: float) -> int:
+@dataclass(frozen=True)
+class _Packing:
+    """Each whole number has `digits` values in balanced base `radix`, which no sum of `most_terms` carries out of."""
+
+    most_terms: int
+    digits: int
+    largest: int
+
+    @classmethod
+    def of(cls, sites: int | None) -> Self:
+        if sites is None:
+            return cls(MAX_SITES, 1, LARGEST)
+        if not 1 <= sites <= MAX_SITES:
+            raise Refusal(f"An encrypted sum is for 1 to {MAX_SITES} sites.")
+        radix = math.isqrt(int(2 * _ROOM / cls(sites, 2, 0).scale))
+        return cls(sites, 2, (radix - 1) // (2 * sites))
+
+    @property
+    def scale(self) -> float:
+        return _SCALE * math.sqrt(self.most_terms)
+
+    @property
+    def radix(self) -> int:
+        return 2 * self.most_terms * self.largest + 1
+
+    def parts(self, length: int) -> int:
+        return -(-length // (SLOTS * self.digits))
+
+    def pack(self, steps: np.ndarray) -> np.ndarray:
+        """A row of complex slots for each ciphertext."""
+        digits = np.zeros((self.parts(len(steps)), self.digits, SLOTS))
+        digits.reshape(-1)[: len(steps)] = steps
+        return (float(self.radix) ** np.arange(self.digits) @ digits).view(complex)
+
+    def unpack(self, numbers: np.ndarray) -> np.ndarray:
+        digits = []
+        for _ in range(self.digits - 1):
+            above = np.rint(numbers / self.radix)
+            digits.append(numbers - above * self.radix)
+            numbers = above
+        return np.stack([*digits, numbers], axis=1).ravel()
+
+
+def largest(sites: int | None = None) -> int:
+    """The most steps of the grid that a value can have."""
+    return _Packing.of(sites).largest
+
+
+def grid_for(bound: float, sites: int | None = None) -> int:
     """The exponent of the finest grid that holds values up to `bound`."""
-    return math.ceil(math.log2(bound / LARGEST))
+    return math.ceil(math.log2(bound / largest(sites)))
 
 
 def make_keys() -> tuple[bytes, bytes]:
@@ -49,27 +103,26 @@ def make_keys() -> tuple[bytes, bytes]:
     generator = sealapi.KeyGenerator(_context())
     public = sealapi.PublicKey()
     generator.create_public_key(public)
-    with _scratch() as path:
-        keys = _dump(public, path), _dump(generator.secret_key(), path)
+    with _scratch() as file:
+        keys = _dump(public, file), _dump(generator.secret_key(), file)
     probe = np.array([-LARGEST, 1.0, LARGEST])
     if not np.array_equal(decrypt(add([encrypt(probe, 0, keys[0])] * 2), keys[1]), 2 * probe):
         raise RuntimeError("The CKKS self-test failed.")
     return keys
 
 
-def encrypt(values: np.ndarray, exponent: int, public_key: bytes) -> Encrypted:
-    steps = np.rint(np.ldexp(values.astype(np.float64).ravel(), -exponent))
-    if not (np.abs(steps) <= LARGEST).all():
+def encrypt(values: np.ndarray, exponent: int, public_key: bytes, sites: int | None = None) -> Encrypted:
+    packing, steps = _Packing.of(sites), np.rint(np.ldexp(values.ravel(), -exponent, dtype=np.float64))
+    if not (np.abs(steps) <= packing.largest).all():
         raise Refusal("A value does not fit the grid of the encrypted sum.")
-    encoder, plain, cipher = sealapi.CKKSEncoder(_context()), sealapi.Plaintext(), sealapi.Ciphertext(_context())
+    encryptor, plain, cipher = _encryptor(public_key), sealapi.Plaintext(), sealapi.Ciphertext(_context())
     parts = []
-    with _scratch() as path:
-        encryptor = sealapi.Encryptor(_context(), _load(sealapi.PublicKey(), public_key, path))
-        for slots in np.pad(steps, (0, -len(steps) % SLOTS)).view(complex).reshape(-1, SLOTS // 2):
-            encoder.encode(slots.tolist(), _SCALE, plain)
+    with _scratch() as file:
+        for slots in packing.pack(steps):
+            _encoder().encode(slots.tolist(), packing.scale, plain)
             encryptor.encrypt(plain, cipher)
-            parts.append(_dump(cipher, path))
-    return Encrypted(tuple(parts), len(steps), exponent)
+            parts.append(_dump(cipher, file))
+    return Encrypted(tuple(parts), len(steps), exponent, sites)
 
 
 class RunningSum:
@@ -77,12 +130,13 @@ class RunningSum:
 
     def __init__(self) -> None:
         self._ciphers: list[Any] = []
-        self._shape: tuple[int, int] | None = None
+        self._shape: tuple[int, int, int | None] | None = None
         self._terms = 0
 
     def add(self, term: Encrypted) -> None:
         """Add a vector whole, or refuse it and stay as before."""
-        if self._shape not in (None, (term.length, term.exponent)) or self._terms == MAX_SITES:
+        shape, terms = (term.length, term.exponent, term.sites), self._terms + term.terms
+        if self._shape not in (None, shape) or terms > _Packing.of(term.sites).most_terms:
             raise Refusal("An encrypted vector does not match the others in its sum.")
         ciphers = _ciphers(term)
         evaluator = sealapi.Evaluator(_context())
@@ -91,12 +145,12 @@ class RunningSum:
                 evaluator.add_inplace(cipher, total)
         except (ValueError, RuntimeError):
             raise Refusal("An encrypted vector cannot be added to the others in its sum.") from None
-        self._ciphers, self._shape, self._terms = ciphers, (term.length, term.exponent), self._terms + 1
+        self._ciphers, self._shape, self._terms = ciphers, shape, terms
 
     def total(self) -> Encrypted:
         assert self._shape is not None
-        with _scratch() as path:
-            return Encrypted(tuple(_dump(cipher, path) for cipher in self._ciphers), *self._shape)
+        with _scratch() as file:
+            return Encrypted(tuple(_dump(cipher, file) for cipher in self._ciphers), *self._shape, self._terms)
 
 
 def add(terms: Iterable[Encrypted]) -> Encrypted:
@@ -107,26 +161,27 @@ def add(terms: Iterable[Encrypted]) -> Encrypted:
 
 
 def decrypt(total: Encrypted, secret_key: bytes) -> np.ndarray:
-    with _scratch() as path:
-        decryptor = sealapi.Decryptor(_context(), _load(sealapi.SecretKey(), secret_key, path))
-    encoder, plain = sealapi.CKKSEncoder(_context()), sealapi.Plaintext()
-    ciphers = _ciphers(total)
+    with _scratch() as file:
+        decryptor = sealapi.Decryptor(_context(), _load(sealapi.SecretKey(), secret_key, file))
+    packing, plain, ciphers = _Packing.of(total.sites), sealapi.Plaintext(), _ciphers(total)
     raw = np.zeros((len(ciphers), SLOTS // 2), complex)
     for slots, cipher in zip(raw, ciphers, strict=True):
         decryptor.decrypt(cipher, plain)
-        slots[:] = encoder.decode_complex(plain)
-    steps = np.rint(raw.view(float))
-    if not (np.abs(raw.view(float) - steps) < 0.25).all() or not (np.abs(steps) <= MAX_SITES * LARGEST).all():
+        slots[:] = _encoder().decode_complex(plain)
+    numbers = np.rint(raw.view(float))
+    steps = packing.unpack(numbers)
+    if not (np.abs(raw.view(float) - numbers) < 0.25).all() or not (np.abs(steps) <= packing.radix // 2).all():
         raise Refusal("This is not a sum under this site's key.")
-    return np.ldexp(steps.ravel()[: total.length] + 0.0, total.exponent)  # adding 0 drops the error's sign from -0
+    return np.ldexp(steps[: total.length] + 0.0, total.exponent)  # adding 0 drops the error's sign from -0
 
 
 def _ciphers(vector: Encrypted) -> list[Any]:
-    if len(vector.parts) != -(-vector.length // SLOTS) or abs(vector.exponent) > 200:
+    packing = _Packing.of(vector.sites)
+    if len(vector.parts) != packing.parts(vector.length) or abs(vector.exponent) > 200 or vector.terms < 1:
         raise Refusal("An encrypted vector is malformed.")
-    with _scratch() as path:
-        ciphers = [_load(sealapi.Ciphertext(), part, path) for part in vector.parts]
-    if any(c.size() != 2 or c.scale != _SCALE or not c.is_ntt_form() for c in ciphers):
+    with _scratch() as file:
+        ciphers = [_load(sealapi.Ciphertext(), part, file) for part in vector.parts]
+    if any(c.size() != 2 or c.scale != packing.scale or not c.is_ntt_form() for c in ciphers):
         raise Refusal("An encrypted vector is malformed.")
     return ciphers
 
@@ -139,26 +194,42 @@ def _context() -> Any:
     return sealapi.SEALContext(parameters, True, sealapi.SEC_LEVEL_TYPE.TC128)
 
 
+@cache
+def _encoder() -> Any:
+    return sealapi.CKKSEncoder(_context())
+
+
+@lru_cache(maxsize=4)
+def _encryptor(public_key: bytes) -> Any:
+    with _scratch() as file:
+        return sealapi.Encryptor(_context(), _load(sealapi.PublicKey(), public_key, file))
+
+
+class _File(NamedTuple):
+    descriptor: int
+    path: str
+
+
 @contextmanager
-def _scratch() -> Iterator[Path]:
+def _scratch() -> Iterator[_File]:
     """TenSEAL's binding of SEAL reads and writes only paths. On Linux this one is in memory, so no key meets a disk."""
     if hasattr(os, "memfd_create"):
-        with os.fdopen(os.memfd_create("seal"), "rb") as memory:
-            yield Path(f"/proc/self/fd/{memory.fileno()}")
+        with os.fdopen(os.memfd_create("seal"), "rb", buffering=0) as memory:
+            yield _File(memory.fileno(), f"/proc/self/fd/{memory.fileno()}")
     else:
-        with tempfile.TemporaryDirectory() as folder:
-            yield Path(folder) / "seal"
+        with tempfile.NamedTemporaryFile() as file:
+            yield _File(file.fileno(), file.name)
 
 
-def _dump(item: Any, path: Path) -> bytes:
-    item.save(str(path))
-    return path.read_bytes()
+def _dump(item: Any, file: _File) -> bytes:
+    item.save(file.path)
+    return os.pread(file.descriptor, os.fstat(file.descriptor).st_size, 0)
 
 
-def _load(item: Any, content: bytes, path: Path) -> Any:
-    path.write_bytes(content)
+def _load(item: Any, content: bytes, file: _File) -> Any:
+    os.ftruncate(file.descriptor, os.pwrite(file.descriptor, content, 0))
     try:
-        item.load(_context(), str(path))
+        item.load(_context(), file.path)
     except (ValueError, RuntimeError, IndexError, MemoryError):
         raise Refusal("A key or an encrypted vector is malformed.") from None
     return item
