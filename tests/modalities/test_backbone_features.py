@@ -66,13 +66,30 @@ def test_a_samples_features_have_norm_one_and_ignore_the_rest_of_the_batch(name,
     assert alone.rows == pytest.approx(together.rows[:1], abs=1e-5)
 
 
-def test_the_fast_image_path_agrees_with_the_published_model(folder, assets):
-    found = features("images", folder, assets, rows=slice(1))
-    picture = enhance(np.array(Image.open(folder / "images/P000001.jpg")), 2.0)
-    model = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0).eval()
-    pixels = (picture / 255 - model.pretrained_cfg["mean"]) / model.pretrained_cfg["std"]
-    expected = model(torch.tensor(pixels, dtype=torch.float32).permute(2, 0, 1)[None])
-    assert torch.cosine_similarity(expected, torch.from_numpy(found.rows)) > 0.999
+def test_a_photographs_features_are_the_same_bits_whoever_else_is_at_the_site(folder, assets):
+    together = features("images", folder, assets).rows
+    for rows in (slice(1), slice(3, None)):
+        assert np.array_equal(features("images", folder, assets, rows=rows).rows, together[rows])
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 0.005), ("bfloat16", 0.04)])
+@pytest.mark.parametrize(
+    ("backbone", "dimensions", "options"),
+    [("resnet18.a1_in1k", 512, {}), ("vit_small_patch14_dinov2.lvd142m", 384, {"img_size": 224})],
+)
+def test_the_fast_image_path_agrees_with_the_published_model(
+    folder, tmp_path, backbone, dimensions, options, precision, tolerance
+):
+    """The tolerance is a distance between vectors of length 1. A kit's weights are in half precision."""
+    spec = {"kind": "image", "backbone": f"timm/{backbone}", "dimensions": dimensions, "precision": precision}
+    fetch_assets(study := study_of(images=spec), tmp_path)
+    found = features("images", folder, tmp_path, study=study, rows=slice(3))
+    files = [folder / f"images/{patient}.jpg" for patient in found.keys["patient_id"]]
+    pictures = np.stack([enhance(np.array(Image.open(path)), 2.0) for path in files])
+    model = timm.create_model(backbone, pretrained=True, num_classes=0, **options).eval().requires_grad_(False)
+    pixels = (pictures / 255 - model.pretrained_cfg["mean"]) / model.pretrained_cfg["std"]
+    expected = torch.nn.functional.normalize(model(torch.tensor(pixels, dtype=torch.float32).permute(0, 3, 1, 2)))
+    assert np.linalg.norm(found.rows - expected.numpy(), axis=1).max() < tolerance
 
 
 @pytest.mark.parametrize("name", ["notes", "images", "signals"])
@@ -94,6 +111,16 @@ def test_the_cache_follows_content_and_forgets_one_patient(tmp_path, assets, mon
     purge_cache(cache, "a")
     features("notes", tmp_path, assets, cache)
     assert encoded == ["Dry eyes.", "Floaters.", "Glare.", "Dry eyes."]
+
+
+@pytest.mark.parametrize("spoil", [lambda _: b"", lambda kept: kept[:-4], lambda kept: bytes(len(kept))])
+def test_a_cache_entry_that_a_crash_spoilt_is_computed_again(tmp_path, assets, spoil):
+    write_notes(tmp_path, [("a", "Dry eyes.")])
+    before = features("notes", tmp_path, assets, tmp_path / "cache").rows
+    (entry,) = tmp_path.glob("cache/*/*")
+    entry.write_bytes(spoil(kept := entry.read_bytes()))
+    assert np.array_equal(features("notes", tmp_path, assets, tmp_path / "cache").rows, before)
+    assert entry.read_bytes() == kept and entry.stat().st_mode & 0o077 == 0
 
 
 def test_an_empty_note_is_missing_and_junk_barely_moves_a_good_one(tmp_path, assets):

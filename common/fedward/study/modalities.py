@@ -90,6 +90,8 @@ class ImageModality(_Embedded):
     size: int = Field(224, ge=32, le=1024)
     # CLAHE's contrast limit. 0 switches it off.
     clahe: float = Field(2.0, ge=0, le=40)
+    # The backbone's arithmetic. A CPU with no bfloat16 instructions uses float32 either way.
+    precision: Literal["bfloat16", "float32"] = "bfloat16"
 
 
 class SignalModality(Settings):

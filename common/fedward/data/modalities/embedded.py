@@ -1,5 +1,6 @@
 """What notes and photographs share: a frozen backbone, a cache of its output, and a public reference."""
 
+import functools
 import hashlib
 import shutil
 from abc import abstractmethod
@@ -13,12 +14,13 @@ from safetensors.numpy import load_file
 from fedward.data.modalities.reader import Features, Reader, Unusable
 from fedward.data.modalities.reference import apply_reference, unit
 from fedward.errors import FedwardError
-from fedward.files import write_atomic
+from fedward.files import naming
 from fedward.study.modalities import QUALITY_INDICATORS, ImageModality, TextModality
 
 # Raise this when the same input and settings come to give other numbers: it retires every cache.
 FEATURES_VERSION = 1
 REFERENCE = "reference.safetensors"
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 Spec = TypeVar("Spec", TextModality, ImageModality)
 # From prepared inputs to a row each: the backbone's vector, then the quality indicators.
@@ -120,28 +122,27 @@ class EmbeddedReader(Reader):
         self, backbone: Backbone[Any], rows: list[int], cache: Path | None, problems: dict[int, str]
     ) -> Iterator[tuple[int, np.ndarray]]:
         """Each usable row's backbone output. The model is loaded only if the cache lacks one."""
-        fingerprint, encode = backbone.fingerprint(), None
+        fingerprint, load = backbone.fingerprint(), functools.cache(backbone.load)
         patients = self.keys["patient_id"].to_numpy()
-        for start in range(0, len(rows), backbone.batch):
-            waiting = []
-            for row in rows[start : start + backbone.batch]:
-                try:
-                    content = self.content(row)
-                    name = hashlib.sha256(fingerprint + content).hexdigest()
-                    entry = _patient_cache(cache, patients[row]) / name if cache else None
-                    if entry and entry.is_file():
-                        yield row, np.frombuffer(entry.read_bytes(), "<f4")
-                    else:
-                        waiting.append((row, entry, backbone.prepare(content)))
-                except Unusable as problem:
-                    problems[row] = str(problem)
-            if waiting:
-                encode = encode or backbone.load()
-                outputs = backbone.encode(encode, [prepared for _, _, prepared in waiting])
-                for (row, entry, _), output in zip(waiting, outputs, strict=True):
+        waiting: list[tuple[int, Path | None, Any]] = []
+        for row in rows:
+            try:
+                content = self.content(row)
+                (name := hashlib.sha256(fingerprint)).update(content)
+                entry = _patient_cache(cache, patients[row]) / name.hexdigest() if cache else None
+                if entry and (stored := _read_entry(entry)) is not None:
+                    yield row, stored
+                else:
+                    waiting.append((row, entry, backbone.prepare(content)))
+            except Unusable as problem:
+                problems[row] = str(problem)
+            if waiting and (len(waiting) == backbone.batch or row == rows[-1]):
+                outputs = backbone.encode(load(), [prepared for _, _, prepared in waiting])
+                for (done, entry, _), output in zip(waiting, outputs, strict=True):
                     if entry:
-                        write_atomic(entry, output.astype("<f4").tobytes(), secret=True)
-                    yield row, output
+                        _write_entry(entry, output)
+                    yield done, output
+                waiting = []
 
 
 def purge_cache(cache: Path, patient_id: str) -> None:
@@ -152,3 +153,18 @@ def purge_cache(cache: Path, patient_id: str) -> None:
 
 def _patient_cache(cache: Path, patient_id: str) -> Path:
     return cache / hashlib.sha256(patient_id.encode()).hexdigest()[:32]
+
+
+def _write_entry(entry: Path, output: np.ndarray) -> None:
+    """Nothing waits for the disk. An entry that a crash has spoilt fails its checksum, and is computed again."""
+    entry.parent.mkdir(parents=True, exist_ok=True)
+    entry.touch(0o600)
+    values = output.astype("<f4").tobytes()
+    with naming(entry):
+        entry.write_bytes(hashlib.sha256(values).digest() + values)
+
+
+def _read_entry(entry: Path) -> np.ndarray | None:
+    stored = entry.read_bytes() if entry.is_file() else b""
+    checksum, values = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
+    return np.frombuffer(values, "<f4") if hashlib.sha256(values).digest() == checksum else None

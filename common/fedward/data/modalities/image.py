@@ -1,4 +1,4 @@
-"""Photographs: CLAHE, a pretrained network with global average pooling, and quality from focus and exposure."""
+"""Photographs: CLAHE, the pooled output of a pretrained network, and quality from focus and exposure."""
 
 import json
 import shutil
@@ -38,15 +38,25 @@ class ImageBackbone(Backbone[ImageModality]):
         import torch
         from torch.fx.experimental.optimization import fuse
 
-        model = fuse(self._model(self.path(WEIGHTS)), inplace=True).to(memory_format=torch.channels_last)
+        model, side = self._model(self.path(WEIGHTS)), self.spec.size
+        if hasattr(model, "set_input_size"):  # a vision transformer's position embeddings are for one size
+            model.set_input_size(img_size=(side, side))
+        elif any(isinstance(layer, torch.nn.BatchNorm2d) for layer in model.modules()):
+            model = fuse(model, inplace=True)
+        dtype = torch.bfloat16 if self.spec.precision == "bfloat16" and has_bfloat16() else torch.float32
+        model = model.to(dtype, memory_format=torch.channels_last)
         trained_on = json.loads(self.path(CONFIG).read_bytes())["pretrained_cfg"]
-        mean, spread = (255 * torch.tensor(trained_on[key]) for key in ("mean", "std"))
+        # One value for each byte of a row of pixels, which is much faster to apply than one for each colour.
+        mean, spread = (255 * torch.tensor(trained_on[key]).repeat(side, 1) for key in ("mean", "std"))
 
         def encode(pictures: list[np.ndarray]) -> np.ndarray:
-            pixels = torch.from_numpy(np.stack([enhance(picture, self.spec.clahe) for picture in pictures]))
+            # Rounding depends on the batch's shape. With one shape, a picture's vector depends on that picture alone.
+            pixels = np.zeros((self.batch, side, side, 3), np.float32)
+            for at, picture in enumerate(pictures):
+                pixels[at] = enhance(picture, self.spec.clahe)
             with torch.inference_mode():
-                vectors = model(((pixels - mean) / spread).permute(0, 3, 1, 2)).numpy()
-            return np.hstack([vectors, [quality(picture) for picture in pictures]])
+                vectors = model(torch.from_numpy(pixels).sub_(mean).div_(spread).to(dtype).permute(0, 3, 1, 2))
+            return np.hstack([vectors[: len(pictures)].float().numpy(), [quality(picture) for picture in pictures]])
 
         return encode
 
@@ -80,6 +90,13 @@ class ImageReader(EmbeddedReader):
 
     def content(self, row: int) -> bytes:
         return read_photograph(self.file(row))
+
+
+def has_bfloat16() -> bool:
+    """Whether the CPU has the instructions. Emulated, bfloat16 is slower than float32."""
+    import torch
+
+    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
 
 
 def enhance(picture: np.ndarray, limit: float) -> np.ndarray:
