@@ -5,6 +5,7 @@ study: ../kim2017.yaml
 set: {alignment.max_patients: 500, alignment.max_samples: 500}
 arms:
   fedward: {}
+  fedward, epsilon 3: {set: {privacy.epsilon: 3}}
   paper's recipe, shortened: {recipe: glaucoma-paper, set: {training.rounds: 10}}
   pooled logistic regression: {baseline: logistic_regression}
   pooled early fusion: {baseline: mlp}

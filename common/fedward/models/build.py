@@ -24,7 +24,7 @@ def _network(study: Study, block: str) -> Block:
 
         return joint.network(study, block)
     if block == FUSION:
-        return FusionAttention(len(study.modalities), study.fusion)
+        return FusionAttention(len(study.modalities), study.fusion).sharpened()
     modality = study.modalities[block]
     width = modality.shape()[-1]
     return SignalEncoder(width - 1) if modality.kind == "signal" else FeatureEncoder(width)

@@ -4,6 +4,8 @@ The input is evidence, [samples, modalities, EVIDENCE]: 1 if the modality is pre
 In joint training, its embedding follows.
 """
 
+from typing import Self
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -17,7 +19,7 @@ from fedward.study.vertical import Fusion
 EVIDENCE = 2 + QUALITY_INDICATORS
 LARGEST_LOGIT = 16.0
 # Noise moves every weight alike, so an input's gain sets how far its effect can move. Quality and the overall scale
-# must move far from the plain average; a standing preference among modalities rarely needs to.
+# must move far from the plain average; the gates' standing preference among modalities rarely needs to.
 _QUALITY_GAIN = 5.0
 _SCALE_GAIN = 4.0
 _CONTEXT_GAIN = 0.4
@@ -45,6 +47,16 @@ class FusionAttention(Block):
         self.gate = zero_linear(modalities + QUALITY_INDICATORS + 1, settings.heads, bias=False)
         self.head = zero_linear(1 + modalities)
 
+    @torch.no_grad()
+    def sharpened(self) -> Self:
+        """Where training starts: the average, times the root of the number of modalities.
+
+        Logits of independent modalities should be added, and those of identical ones averaged. This lies between,
+        and a small study's noise leaves it little chance to find its own scale.
+        """
+        self.head.weight[0, 0] = ((self.head.in_features - 1) ** 0.5 - 1) / _SCALE_GAIN
+        return self
+
     def attention(self, x: Tensor) -> Tensor:
         """[samples, modalities, heads]. A missing modality gets 0, and the rest sum to 1."""
         present, scores = x[..., :1] > 0, self.scores(x) / self.settings.temperature
@@ -64,7 +76,8 @@ class FusionAttention(Block):
     def forward(self, x: Tensor) -> Tensor:
         weighted = self.attention(x) @ self._shares() * torch.where(x[..., 0] > 0, x[..., 1], 0)
         fused = weighted.sum(1, keepdim=True)
-        return (fused + self.head(torch.cat([_SCALE_GAIN * fused, weighted], dim=1)))[:, 0]
+        gain = x.shape[1] if self.settings.modality_gain is None else self.settings.modality_gain
+        return (fused + self.head(torch.cat([_SCALE_GAIN * fused, gain * weighted], dim=1)))[:, 0]
 
     def penalty(self, x: Tensor, logit: Tensor, intercept: float) -> Tensor | float:
         """The gates are penalised before the softmax. After it they sum to 1, and their L1 norm is a constant."""

@@ -31,21 +31,28 @@ class Alignment(Settings):
 
 
 class EncoderTraining(Training):
-    """For features of length about 1, and labels that are partly flipped."""
+    """For features of length about 1, and labels that are partly flipped.
 
-    rounds: int = Field(20, ge=1)
+    The learning rate is what convergence takes without noise. Under noise, `tolerated_noise` sets the step.
+    """
+
+    rounds: int = Field(60, ge=1)
     sample_rate: float = Field(1.0, ge=0.001, le=1)
     clip: float | None = Field(0.25, gt=0)
-    learning_rate: float = Field(4.0, gt=0)
-    momentum: float = Field(0.5, ge=0, lt=1)
-    averaging: float = Field(0.25, ge=0, le=1)
-    tolerated_noise: float | None = Field(0.4, gt=0)
+    learning_rate: float = Field(32.0, gt=0)
+    momentum: float = Field(0.8, ge=0, lt=1)
+    averaging: float = Field(0.1, ge=0, le=1)
+    tolerated_noise: float | None = Field(0.8, gt=0)
 
 
 class FusionTraining(EncoderTraining):
+    """A wide clip: one that cuts the gradients of confident mistakes makes every risk too confident."""
+
     rounds: int = Field(10, ge=1)
-    clip: float | None = Field(0.7, gt=0)
-    learning_rate: float = Field(1.0, gt=0)
+    clip: float | None = Field(2.0, gt=0)
+    learning_rate: float = Field(0.25, gt=0)
+    momentum: float = Field(0.5, ge=0, lt=1)
+    averaging: float = Field(0.25, ge=0, le=1)
     tolerated_noise: float | None = Field(0.1, gt=0)
 
 
@@ -55,7 +62,9 @@ class Fusion(Settings):
     drop_rate: float = Field(0.1, ge=0, lt=1)
     corrupt_rate: float = Field(0.15, ge=0, lt=1)
     # Its part of the training budget. The encoders share the rest equally.
-    share: float = Field(0.15, gt=0, lt=1)
+    share: float = Field(0.1, gt=0, lt=1)
+    # How far training can move one modality's factor from the others'. None is the number of modalities.
+    modality_gain: float | None = Field(None, ge=0, le=64)
     training: FusionTraining = FusionTraining()
     # The weights in the loss of the divergence between fused and single logits, and of the gates' size.
     kl_weight: float = Field(0, ge=0)
