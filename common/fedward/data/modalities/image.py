@@ -121,6 +121,6 @@ def quality(picture: np.ndarray) -> tuple[float, float]:
     # Ratios of contrast between scales do not depend on brightness. Blur removes detail; noise adds only grain.
     grain, detail, shapes = np.diff(scales, axis=0).std(axis=(1, 2)) + 1e-3
     focus = np.interp(detail / shapes, (0.14, 0.26), (0, 1)) * np.interp(grain / detail, (1.8, 3.5), (1, 0))
-    light = picture[middle].max(axis=2)
+    light = np.max(cv2.split(picture[middle]), axis=0)  # far faster than a maximum along the colours
     exposure = np.interp(light.mean(), (25, 75), (0, 1)) * np.interp((light > 250).mean(), (0.35, 0.95), (1, 0))
     return float(focus), float(exposure)
