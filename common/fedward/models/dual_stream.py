@@ -3,7 +3,6 @@
 The input is [windows, visits, features + 1]. Windows are padded on the left, and the last column marks real visits.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -11,10 +10,13 @@ from torch import Tensor, nn
 
 from fedward.models.block import Block, zero_linear
 from fedward.models.layers import Feedback, Transposed
+from fedward.models.packing import Packed, Padded
 from fedward.study.schema import Network
 
 # With fewer windows than this, running the padding costs less than a second pass.
-_SMALLEST_GROUP = 24
+_SMALLEST_GROUP = 16
+# Up to this many tokens a window, broadcasting beats matrix products.
+_FEW_TOKENS = 4
 
 
 class Recurrence(nn.Module):
@@ -59,15 +61,25 @@ class EncoderLayer(nn.Module):
         self.second_norm = nn.LayerNorm(network.width)
         self.dropout = nn.Dropout(network.dropout)
 
-    def forward(self, tokens: Tensor, hidden: Tensor) -> Tensor:
-        """`hidden` is [windows, tokens]: 0 for a real token, and minus infinity for padding."""
-        query, key, value = self.project(tokens).unflatten(2, (3, self.heads, -1)).unbind(2)
-        if tokens.shape[1] > 1:  # a window has so few tokens that broadcasting beats matrix products
-            scores = (query[:, :, None] * key[:, None]).sum(-1) / math.sqrt(query.shape[-1])
-            attention = (scores + hidden[:, None, :, None]).softmax(2)
-            value = (attention[..., None] * value[:, None]).sum(2)
-        tokens = self.first_norm(tokens + self.dropout(self.merge(value.flatten(2))))
+    def forward(self, tokens: Tensor, layout: Padded) -> Tensor:
+        mixed = layout.pack(_attend(layout.spread(self.project(tokens)), layout.hidden, self.heads))
+        tokens = self.first_norm(tokens + self.dropout(self.merge(mixed)))
         return self.second_norm(tokens + self.dropout(self.contract(self.expand(tokens).relu())))
+
+
+def _attend(projected: Tensor, hidden: Tensor, heads: int) -> Tensor:
+    """Self-attention, from each token's query, key and value side by side."""
+    windows, tokens, _ = projected.shape
+    if tokens == 1:
+        return projected.chunk(3, dim=2)[2]
+    scale = (projected.shape[2] / (3 * heads)) ** -0.5
+    if tokens <= _FEW_TOKENS:
+        query, key, value = projected.view(windows, tokens, 1, 3, heads, -1).unbind(3)
+        scores = torch.add(hidden[..., None], (key * query.transpose(1, 2)).sum(4), alpha=scale)
+        return (scores.softmax(1)[..., None] * value).sum(1).flatten(2)
+    query, key, value = projected.view(windows, tokens, 3, heads, -1).permute(2, 0, 3, 1, 4).flatten(1, 2).unbind()
+    scores = torch.baddbmm(hidden.repeat_interleave(heads, 0), key, query.mT, alpha=scale)
+    return scores.softmax(1).mT.bmm(value).unflatten(0, (windows, heads)).transpose(1, 2).flatten(2)
 
 
 class Streams(nn.Module):
@@ -101,20 +113,24 @@ class Streams(nn.Module):
         strided = slice((x.shape[1] - 1) % self.stride, None, self.stride)  # always keeps the index visit
         states = self._states(x, real) if self.used != "transformer" else x
         memory = [states[:, -1, : states.shape[2] // 2]] if self.remembers else []
-        if not self.crossed:
-            parts = [_mean(states, real)] if self.used != "transformer" else []
-            parts += [_mean(self._tokens(x, real, strided), real[:, strided])] if self.used != "lstm" else []
-            return torch.cat([*parts, *memory], dim=1)
-        key, value = self.key_value(self._tokens(x, real, strided)).chunk(2, dim=2)
-        scores = self.query(key) @ states.mT / math.sqrt(key.shape[-1])
-        attention = (scores + real[:, strided, None].log()).softmax(1)
-        return torch.cat([(_mean(attention.transpose(1, 2), real)[..., None] * value).sum(1), *memory], dim=1)
-
-    def _tokens(self, x: Tensor, real: Tensor, strided: slice) -> Tensor:
-        tokens, hidden = self.embed(x[:, strided]) + self.positions[-x.shape[1] :][strided], real[:, strided].log()
+        if self.used == "lstm":
+            return torch.cat([_mean(states, real), *memory], dim=1)
+        layout = (Packed if self._unwatched(x) and x.shape[1] > self.stride else Padded)(real[:, strided])
+        tokens = layout.pack(self.embed(x[:, strided].contiguous()) + self.positions[-x.shape[1] :][strided])
         for layer in self.encoder:
-            tokens = layer(tokens, hidden)
-        return tokens
+            tokens = layer(tokens, layout)
+        if not self.crossed:
+            parts = [_mean(states, real)] if self.used == "both" else []
+            return torch.cat([*parts, _mean(layout.spread(tokens), layout.real), *memory], dim=1)
+        key, value = layout.spread(self.key_value(tokens)).chunk(2, dim=2)
+        if layout.real.shape[1] > 1:
+            scores = torch.baddbmm(layout.hidden, self.query(key), states.mT, alpha=key.shape[2] ** -0.5)
+            value = _mean(scores.softmax(1).mT, real)[..., None] * value
+        return torch.cat([value.sum(1), *memory], dim=1)
+
+    def _unwatched(self, x: Tensor) -> bool:
+        """Hooks record only training, and need each layer to run, with a row a window. A GPU has no use for the rest."""
+        return not self.training and x.is_cpu
 
     def _states(self, x: Tensor, real: Tensor) -> Tensor:
         """Each direction reads the real visits first, so padding reaches no state that is used."""
@@ -124,9 +140,9 @@ class Streams(nn.Module):
         return self.dropout(torch.cat([_reorder(onward, (steps + length) % visits), backward.flip(1)], dim=2))
 
     def recur(self, onward: Tensor, backward: Tensor) -> Sequence[Tensor]:
-        if self.training or not onward.is_cpu:
-            return _unrolled([self.onward, self.backward], [onward, backward])
-        return self.onward(onward), self.backward(backward)
+        if self._unwatched(onward):
+            return self.onward(onward), self.backward(backward)
+        return _unrolled([self.onward, self.backward], [onward, backward])
 
 
 class DualStream(Block):

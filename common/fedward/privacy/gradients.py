@@ -8,8 +8,7 @@ A linear layer's gradient is a sum of outer products, one for each position (a s
 have few positions it is never formed: Gram matrices give its length, and one matrix product gives the weighted sum.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from opacus.grad_sample import GradSampleHooksFastGradientClipping as Opacus
@@ -26,9 +25,6 @@ _SAMPLED_AS = {nn.Linear: nn.Linear, Feedback: nn.Linear, Transposed: nn.Linear,
 _TERMS = 1024
 _SLACK = (_TERMS + 32) * 2.0**-24
 
-# Given each patient's weight, yields parameters and parts of their weighted sums.
-_Summer = Callable[[Tensor, Tensor | None], Iterator[tuple[Tensor, Tensor]]]
-
 
 class PatientGradients:
     """`lengths` bounds the length of each patient's gradient as `add_to` computes it, rounding included.
@@ -39,50 +35,53 @@ class PatientGradients:
     """
 
     def __init__(self, model: nn.Module, batches: Iterable[Batch], patients: int) -> None:
-        layers = [module for module in model.modules() if any(p is not None for p in module._parameters.values())]
+        layers = [module for module in model.modules() if _parameters(module)]
         if unknown := [layer for layer in layers if type(layer) not in _SAMPLED_AS]:
             raise TypeError(f"No per-patient gradient is known for {type(unknown[0]).__name__}.")
         self._formed: dict[Tensor, Tensor] = {}
-        self._factored: list[tuple[nn.Linear, Call]] = []
-        norms, reaches = [], []
+        self._factored: dict[Tensor, Call] = {}
+        self._norms: list[Tensor] = []
+        self._terms: list[Tensor] = []
         layouts: dict[tuple[tuple[int, int], ...], _Layout] = {}
         tape = record(layers, batches)
-        while tape:
+        while tape:  # each layer's record is freed as soon as it has been read
             layer, calls = tape.popitem()
             key = tuple((id(call.owner), call.activation.shape[1:-1].numel()) for call in calls)
-            layout = layouts[key] = layouts.get(key) or _Layout(calls, patients)
-            activation, backprop = _join([c.activation for c in calls]), _join([c.backprop for c in calls])
-            if isinstance(layer, Transposed):
-                activation, backprop = backprop, activation
-            kind = _SAMPLED_AS[type(layer)]
-            if isinstance(layer, nn.Linear):
-                each = (vector_norm(activation, dim=1) + (layer.bias is not None)) * vector_norm(backprop, dim=1)
-                reaches.append(layout.table(each).sum(1))
-            tables = layout.table(activation), layout.table(backprop)
-            if isinstance(layer, nn.Linear) and _gram_is_cheaper(layer, layout.width):
-                norms += _sample(Opacus.NORM_SAMPLERS[kind], layer, tables[0], tables[1].double()).values()
-                self._factored.append((layer, Call(layout.owner, activation[:-1], backprop[:-1])))
-            else:
-                formed = _sample(Opacus.GRAD_SAMPLERS[kind], layer, *tables)
-                norms += [vector_norm(gradient.flatten(1), dim=1) for gradient in formed.values()]
-                self._formed |= formed
-        self.lengths = vector_norm(torch.stack(norms), dim=0).float()
-        self.lengths += _SLACK * vector_norm(torch.stack(reaches), dim=0)
+            layouts[key] = layouts.get(key) or _Layout(calls, patients)
+            self._read(layer, calls, layouts[key])
+        norms = self._norms + [vector_norm(gradient, dim=1) for gradient in self._formed.values()]
+        margin = _SLACK * vector_norm(torch.stack(self._terms), dim=0)
+        self.lengths = vector_norm(torch.stack(norms), dim=0).to(margin.dtype) + margin
+
+    def _read(self, layer: nn.Module, calls: Sequence[Call], layout: "_Layout") -> None:
+        activation, backprop = _join([call.activation for call in calls]), _join([call.backprop for call in calls])
+        if isinstance(layer, Transposed):
+            activation, backprop = backprop, activation
+        kind, wanted = _SAMPLED_AS[type(layer)], _parameters(layer)
+        activations, backprops = layout.table(activation), layout.table(backprop)
+        if isinstance(layer, nn.Linear):
+            each = (vector_norm(activation, dim=1) + (layer.bias is not None)) * vector_norm(backprop, dim=1)
+            self._terms.append(layout.table(each).sum(1))
+            if 2 * layout.width * sum(layer.weight.shape) < layer.weight.numel():  # Gram matrices cost less
+                weight, *wanted = wanted
+                self._norms += _sample(Opacus.NORM_SAMPLERS[kind], layer, [weight], activations, backprops.double())
+                self._factored[weight] = Call(layout.owner, activation[:-1], backprop[:-1])
+        formed = _sample(Opacus.GRAD_SAMPLERS[kind], layer, wanted, activations, backprops)
+        self._formed |= {parameter: gradient.flatten(1) for parameter, gradient in zip(wanted, formed, strict=True)}
 
     def add_to(self, sums: dict[Tensor, Tensor], weights: Tensor) -> None:
-        """Add each patient's gradient times their weight to each parameter's sum. One of no finite length adds nothing."""
+        """Add each patient's gradient, times their weight, to each parameter's sum, if its length is finite."""
         finite = self.lengths.isfinite()
         everyone = bool(finite.all())
         for parameter, gradient in self._formed.items():
-            kept = slice(None) if everyone else finite
-            sums[parameter] += (weights[kept] @ gradient[kept].flatten(1)).view_as(parameter)
-        for layer, call in self._factored:
+            sums[parameter] += (weights @ gradient if everyone else weights[finite] @ gradient[finite]).view_as(
+                parameter
+            )
+        for parameter, call in self._factored.items():
             owner, activation, backprop = call if everyone else (part[finite[call.owner]] for part in call)
-            backprop = backprop * weights[owner, None]
-            for inputs, gradients in zip(activation.split(_TERMS), backprop.split(_TERMS), strict=True):
-                sums[layer.weight] += gradients.T @ inputs
-                if layer.bias is not None:
-                    sums[layer.bias] += gradients.sum(0)
+            for start in range(0, len(owner), _TERMS):
+                some = slice(start, start + _TERMS)
+                sums[parameter] += (backprop[some] * weights[owner[some], None]).T @ activation[some]
 
 
 class _Layout:
@@ -105,13 +104,18 @@ def _join(parts: Sequence[Tensor]) -> Tensor:
     return torch.cat([*(part.flatten(0, -2) for part in parts), parts[0].new_zeros(1, parts[0].shape[-1])])
 
 
-def _gram_is_cheaper(layer: nn.Linear, positions: int) -> bool:
-    return 2 * positions * (layer.in_features + layer.out_features) < layer.in_features * layer.out_features
+def _parameters(layer: nn.Module) -> list[Tensor]:
+    return [parameter for parameter in layer._parameters.values() if parameter is not None]
 
 
-def _sample(sampler: Callable, layer: nn.Module, activations: Tensor, backprops: Tensor) -> dict[Tensor, Tensor]:
-    layer.requires_grad_(True)  # the samplers skip frozen parameters
+def _sample(
+    sampler: Callable, layer: nn.Module, wanted: Sequence[Tensor], activations: Tensor, backprops: Tensor
+) -> list[Tensor]:
+    for parameter in wanted:
+        parameter.requires_grad_(True)  # the samplers skip frozen parameters
     try:
-        return sampler(layer, [activations], backprops)
+        found = sampler(layer, [activations], backprops)
     finally:
-        layer.requires_grad_(False)
+        for parameter in wanted:
+            parameter.requires_grad_(False)
+    return [found[parameter] for parameter in wanted]

@@ -23,7 +23,9 @@ def refresh_torch() -> None:
     """
     import torch
 
-    torch.seed()
+    torch.default_generator.seed()
+    if torch.cuda.is_available():
+        torch.cuda.seed_all()
     state = torch.get_rng_state()
     state[_TORCH_WORDS] = torch.from_numpy(secure_generator().integers(256, size=624 * 8, dtype=np.uint8))
     torch.set_rng_state(state)
@@ -36,7 +38,8 @@ def sample_patients(count: int, mechanism: Mechanism) -> np.ndarray:
 
 def add_noise(total: np.ndarray, mechanism: Mechanism, *, bound: float) -> np.ndarray:
     """Noise a sum to which one patient adds a vector of length at most `bound`."""
-    noised = secure_generator().normal(0, mechanism.noise * bound, np.shape(total))
+    noised = secure_generator().standard_normal(np.shape(total))
+    noised *= mechanism.noise * bound
     noised += total
     return noised
 

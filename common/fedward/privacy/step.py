@@ -18,7 +18,7 @@ from fedward.privacy.noise import add_noise, refresh_torch, sample_patients, sec
 from fedward.study.training import Training
 
 # This bounds memory and changes no result.
-_CHUNK_SAMPLES = 384
+_CHUNK_SAMPLES = 256
 # Clipping aims this much short of the bound, to cover rounding in single precision.
 _ROUNDING = 1e-4
 

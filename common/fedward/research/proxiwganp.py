@@ -4,6 +4,8 @@ It trains on a site's raw windows, with no noise. A window is [visits, features 
 """
 
 import math
+from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,7 +14,26 @@ from torch import Tensor, nn
 
 from fedward.data.samples import Samples
 from fedward.models.dual_stream import EncoderLayer
+from fedward.models.packing import Packed
 from fedward.study.schema import Augmentation, Network
+
+# The places in a row of attention scores: one vector register of floats.
+_SHELF = 16
+
+
+class Layout:
+    """A batch without its padding. For attention, short windows share a shelf, on which each sees only itself."""
+
+    def __init__(self, real: Tensor, device: torch.device) -> None:
+        lengths, places, filled = real.sum(1).long(), max(_SHELF, real.shape[1]), [0]
+        for length in lengths.tolist():
+            if filled[-1] + length > places:
+                filled.append(0)
+            filled[-1] += length
+        self.windows = Packed(real, device)
+        self.shelves = Packed((torch.arange(places, 0, -1) <= torch.tensor(filled)[:, None]).to(real.dtype), device)
+        window = self.shelves.spread(torch.repeat_interleave(lengths).to(device, non_blocking=True))
+        self.shelves.hidden = torch.where(window[:, :, None] == window[:, None], self.shelves.hidden, -math.inf)
 
 
 class Conditional(nn.Module):
@@ -26,59 +47,81 @@ class Conditional(nn.Module):
             EncoderLayer(network.model_copy(update={"dropout": 0})) for _ in range(network.layers)
         )
 
-    def forward(self, x: Tensor, real: Tensor, y: Tensor) -> Tensor:
-        tokens = self.enter(x) + self.label(y)[:, None] + self.position.weight
+    def forward(self, x: Tensor, layout: Layout, y: Tensor) -> Tensor:
+        tokens = layout.windows.pack(self.enter(x) + self.label(y)[:, None] + self.position.weight)
         for layer in self.layers:
-            tokens = layer(tokens, real.log())
-        return self.leave(tokens) * real[..., None]
+            tokens = layer(tokens, layout.shelves)
+        return layout.windows.spread(self.leave(tokens)) * layout.windows.real[..., None]
+
+
+class Batch(NamedTuple):
+    x: Tensor
+    layout: Layout
+    y: Tensor
 
 
 class ProxiWGANP:
-    """A synthetic window takes its class and its number of visits from a real one."""
+    """A synthetic window takes its class and its number of visits from a real one.
+
+    `rows` pick real windows. They and the windows' lengths stay on the CPU, so that no step waits for a GPU.
+    """
 
     def __init__(self, windows: Tensor, label: Tensor, settings: Augmentation, network: Network) -> None:
-        self.x, self.real, self.y, self.settings = windows[..., :-1], windows[..., -1], label.long(), settings
+        self.x, self.real, self.y = windows[..., :-1].contiguous(), windows[..., -1].cpu(), label.long()
         _, visits, features = self.x.shape
+        self.settings = settings
         self.generator = Conditional(features, features, visits, network).to(windows.device)
         self.critic = Conditional(features, 1, visits, network).to(windows.device)
+        self.for_generator, self.for_critic = (
+            torch.optim.Adam(network.parameters(), settings.learning_rate, betas=(0.5, 0.9), fused=True)
+            for network in (self.generator, self.critic)
+        )
 
     def fit(self) -> None:
         """An epoch is one pass of the critic over the real windows."""
         settings = self.settings
-        for_generator, for_critic = (
-            torch.optim.Adam(network.parameters(), settings.learning_rate, betas=(0.5, 0.9))
-            for network in (self.generator, self.critic)
-        )
         batches = (b for _ in range(settings.epochs) for b in torch.randperm(len(self.x)).split(settings.batch_size))
-        for step, rows in enumerate(batches, 1):
-            _descend(for_critic, self.critic_loss(rows))
-            if step % settings.critic_steps == 0:
-                _descend(for_generator, self.generator_loss(rows))
+        while turn := list(islice(batches, settings.critic_steps)):
+            self.step(turn)
+
+    def step(self, turn: list[Tensor]) -> None:
+        """A step of the critic on each batch of rows, and after a full turn one of the generator on the last."""
+        with torch.no_grad():
+            synthetic = self.generate(torch.cat(turn)).split([len(rows) for rows in turn])
+        for rows, made in zip(turn, synthetic, strict=True):
+            _descend(self.for_critic, self.critic_loss(rows, made))
+        if len(turn) == self.settings.critic_steps:
+            _descend(self.for_generator, self.generator_loss(rows, self.generate(rows)))
 
     def generate(self, rows: Tensor) -> Tensor:
-        return self.generator(torch.randn_like(self.x[rows]), self.real[rows], self.y[rows])
+        true = self._batch(rows)
+        return self.generator(torch.randn_like(true.x), true.layout, true.y)
 
-    def critic_loss(self, rows: Tensor) -> Tensor:
-        with torch.no_grad():
-            true, made = self.x[rows], self.generate(rows)
-        between = torch.lerp(true, made, torch.rand_like(true[:, :1, :1])).requires_grad_()
-        (slope,) = torch.autograd.grad(self._score(between, rows).sum(), between, create_graph=True)
+    def critic_loss(self, rows: Tensor, made: Tensor) -> Tensor:
+        true = self._batch(rows)
+        between = torch.lerp(true.x, made, torch.rand_like(made[:, :1, :1])).requires_grad_()
+        (slope,) = torch.autograd.grad(self._score(between, true).sum(), between, create_graph=True)
         penalty = (slope.flatten(1).norm(dim=1) - 1).square()
-        return (self._score(made, rows) - self._score(true, rows) + self.settings.gradient_penalty * penalty).mean()
+        of_made, of_true = self._score(torch.cat([made, true.x]), self._batch(rows.repeat(2))).chunk(2)
+        return (of_made - of_true + self.settings.gradient_penalty * penalty).mean()
 
-    def generator_loss(self, rows: Tensor) -> Tensor:
-        made = self.generate(rows)
-        return (self.proximity(made, rows) - self._score(made, rows)).mean()
+    def generator_loss(self, rows: Tensor, made: Tensor) -> Tensor:
+        true = self._batch(rows)
+        return (self.proximity(made, true.y) - self._score(made, true)).mean()
 
-    def proximity(self, made: Tensor, rows: Tensor) -> Tensor:
+    def proximity(self, made: Tensor, y: Tensor) -> Tensor:
         """The squared distance to the nearest real window of the same class, where that distance is above tau."""
         distances = torch.cdist(made.detach().flatten(1), self.x.flatten(1))
-        nearest = distances.masked_fill(self.y[rows, None] != self.y, math.inf).argmin(1)
+        nearest = distances.masked_fill(y[:, None] != self.y, math.inf).argmin(1)
         squared = (made - self.x[nearest]).square().sum((1, 2))
         return squared * (squared > (math.inf if self.settings.tau is None else self.settings.tau**2))
 
-    def _score(self, x: Tensor, rows: Tensor) -> Tensor:
-        return self.critic(x, self.real[rows], self.y[rows]).sum((1, 2)) / self.real[rows].sum(1)
+    def _batch(self, rows: Tensor) -> Batch:
+        real, chosen = self.real[rows], rows.to(self.x.device, non_blocking=True)
+        return Batch(self.x[chosen], Layout(real, self.x.device), self.y[chosen])
+
+    def _score(self, x: Tensor, like: Batch) -> Tensor:
+        return self.critic(x, like.layout, like.y).sum((1, 2)) / like.layout.windows.real.sum(1)
 
 
 def augmented(samples: Samples, settings: Augmentation, network: Network, device: str = "cpu") -> Samples:

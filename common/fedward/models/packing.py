@@ -1,0 +1,42 @@
+"""Two ways to hold the tokens of windows that are padded on the left."""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+class Padded:
+    """[windows, places, ...], with the padding. `real` is [windows, places]: 1 for a token, and 0 for padding.
+
+    `hidden` is added to attention scores, [windows, keys, queries]: minus infinity hides a key.
+    """
+
+    def __init__(self, real: Tensor) -> None:
+        self.real, self.hidden = real, torch.zeros_like(real).masked_fill_(real == 0, -math.inf)[..., None]
+
+    def pack(self, x: Tensor) -> Tensor:
+        """From [windows, places, ...] to this layout."""
+        return x
+
+    def spread(self, tokens: Tensor) -> Tensor:
+        """From this layout to [windows, places, ...]. What stands in the padding means nothing."""
+        return tokens
+
+
+class Packed(Padded):
+    """[tokens, ...], so that no layer works on padding. With `real` on the CPU, nothing waits for `device`."""
+
+    def __init__(self, real: Tensor, device: torch.device | None = None) -> None:
+        kept = real > 0
+        kept[:, -1] = True  # padding repeats the next token, which must be of the same window
+        places = kept.flatten().nonzero()[:, 0]
+        tokens = torch.searchsorted(places, torch.arange(kept.numel(), device=real.device))
+        real, self._places, self._tokens = (part.to(device, non_blocking=True) for part in (real, places, tokens))
+        super().__init__(real)
+
+    def pack(self, x: Tensor) -> Tensor:
+        return x.flatten(0, 1).index_select(0, self._places)
+
+    def spread(self, tokens: Tensor) -> Tensor:
+        return tokens.index_select(0, self._tokens).unflatten(0, self.real.shape)
