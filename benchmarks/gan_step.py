@@ -10,12 +10,12 @@ Small: batches of 16 windows. Large: of 64, as in `ms-paper`. Each turn draws ne
 from contextlib import contextmanager
 
 import torch
-from private_step import batch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fedward.research.proxiwganp import Layout, ProxiWGANP
 from fedward.study.load import load_study
+from private_step import batch
 
 BATCH = {"small": 16, "large": 64}
 

@@ -8,6 +8,7 @@ from fedward.models.build import build
 from fedward.models.encoders import SignalEncoder
 from fedward.models.fusion import FusionAttention
 from fedward.models.objective import Objective
+from fedward.models.packing import Packed, Padded
 from fedward.study.load import load_study
 from fedward.study.training import Training
 from fedward.study.vertical import Fusion
@@ -34,6 +35,14 @@ def model():
     return shaken(build(STUDY, "predictor"))
 
 
+def stock_layer(ours):
+    layer = nn.TransformerEncoderLayer(128, 4, 256, dropout=0, batch_first=True)
+    layer.self_attn.in_proj_weight, layer.self_attn.in_proj_bias = ours.project.weight, ours.project.bias
+    layer.self_attn.out_proj, layer.linear1, layer.linear2 = ours.merge, ours.expand, ours.contract
+    layer.norm1, layer.norm2 = ours.first_norm, ours.second_norm
+    return layer
+
+
 def reference_streams(streams, visits):
     """The paper's equations on one window with no padding, from torch's own LSTM and Transformer layers."""
     lstm = nn.LSTM(FEATURES, 64, bidirectional=True).requires_grad_(False)
@@ -45,11 +54,7 @@ def reference_streams(streams, visits):
     back = torch.arange(0, len(visits), 4).flip(0)
     tokens = streams.embed(visits[-1 - back]) + streams.positions[-1 - back]
     for ours in streams.encoder:
-        layer = nn.TransformerEncoderLayer(128, 4, 256, dropout=0)
-        layer.self_attn.in_proj_weight, layer.self_attn.in_proj_bias = ours.project.weight, ours.project.bias
-        layer.self_attn.out_proj, layer.linear1, layer.linear2 = ours.merge, ours.expand, ours.contract
-        layer.norm1, layer.norm2 = ours.first_norm, ours.second_norm
-        tokens = layer(tokens)
+        tokens = stock_layer(ours)(tokens)
     key, value = streams.key_value(tokens).chunk(2, 1)
     states = lstm(visits)[0]
     return torch.cat(
@@ -62,6 +67,15 @@ def test_the_streams_equal_torchs_own_layers(model):
     x = windows(lengths)
     expected = [reference_streams(model.streams, row[-length:, :-1]) for row, length in zip(x, lengths, strict=True)]
     torch.testing.assert_close(model.streams(x[..., :-1], x[..., -1]), torch.stack(expected), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", [Padded, Packed])
+@pytest.mark.parametrize("lengths", [[1, 1], [3, 1, 2], [12, 1, 5, 7]])
+def test_an_encoder_layer_equals_torchs_own_in_either_layout(model, kind, lengths):
+    real, ours = windows(lengths, max(lengths))[..., -1], model.streams.encoder[0]
+    tokens, layout = torch.randn(*real.shape, 128), kind(real)
+    found, expected = layout.spread(ours(layout.pack(tokens), layout)), stock_layer(ours)(tokens, None, real == 0)
+    torch.testing.assert_close(found[real > 0], expected[real > 0], atol=1e-5, rtol=1e-5)
 
 
 def test_the_recorded_lstm_equals_the_native_one():

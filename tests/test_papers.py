@@ -4,6 +4,7 @@ import json
 import math
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -22,6 +23,7 @@ from fedward.errors import FedwardError, Refusal
 from fedward.evaluation.closeness import closeness
 from fedward.models.build import build
 from fedward.models.objective import FUSED, Objective
+from fedward.models.packing import Padded
 from fedward.models.trained import Model
 from fedward.privacy.accounting import Mechanism
 from fedward.privacy.breaches import breaches
@@ -187,6 +189,36 @@ def test_proxiwganp_fills_the_minority_ratio_and_tau_keeps_it_near_real_windows(
         assert 0.45 <= more.label.mean() < 0.47 and np.array_equal(more.inputs()[:60], windows.inputs())
         distance[tau] = closeness(windows.inputs(), more.inputs()[60:])["synthetic_to_real"]["median"]
     assert distance["1"] < distance["null"]
+
+
+def test_the_gans_losses_and_gradients_equal_those_on_padded_windows(windows, monkeypatch):
+    study, rows = load_study("ms-paper", SMALL_MS), torch.arange(5, 45)
+    x, y = torch.tensor(windows.inputs()), torch.tensor(windows.label)
+    gan = proxiwganp.ProxiWGANP(x, y, study.augmentation, study.model)
+
+    def results():
+        torch.manual_seed(0)
+        made = gan.generate(rows)
+        losses = {gan.critic: gan.critic_loss(rows, made.detach()), gan.generator: gan.generator_loss(rows, made)}
+        return [(loss, torch.autograd.grad(loss, list(network.parameters()))) for network, loss in losses.items()]
+
+    assert len(proxiwganp.Layout(gan.real[rows], x.device).shelves.real) < len(rows) / 2
+    packed = results()
+    padded = lambda real, _: SimpleNamespace(windows=Padded(real), shelves=Padded(real))  # noqa: E731
+    monkeypatch.setattr(proxiwganp, "Layout", padded)
+    torch.testing.assert_close(packed, results(), atol=1e-4, rtol=1e-4)
+
+
+def test_a_turn_of_the_gan_reads_nothing_back_from_its_device(windows, monkeypatch):
+    """The meta device holds no values, so whatever would wait for a GPU raises on it."""
+    study, descents = load_study("ms-paper", [*SMALL_MS, "augmentation.critic_steps=2"]), []
+    x, y = torch.tensor(windows.inputs()), torch.tensor(windows.label)
+    gan = proxiwganp.ProxiWGANP(x, y, study.augmentation, study.model)
+    gan.x, gan.y, gan.critic, gan.generator = (part.to("meta") for part in (gan.x, gan.y, gan.critic, gan.generator))
+    monkeypatch.setattr(proxiwganp, "_descend", lambda optimiser, loss: loss.backward() or descents.append(optimiser))
+    gan.step([torch.arange(8), torch.arange(8, 12)])
+    gan.step([torch.arange(8)])
+    assert descents == [gan.for_critic, gan.for_critic, gan.for_generator, gan.for_critic]
 
 
 def test_the_temporal_split_is_70_10_20_in_order_of_time(visits):

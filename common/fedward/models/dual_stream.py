@@ -129,7 +129,7 @@ class Streams(nn.Module):
         return torch.cat([value.sum(1), *memory], dim=1)
 
     def _unwatched(self, x: Tensor) -> bool:
-        """Hooks record only training, and need each layer to run, with a row a window. A GPU has no use for the rest."""
+        """Whether the CPU's shortcuts are open. In training they are not: hooks need each layer, and a row a window."""
         return not self.training and x.is_cpu
 
     def _states(self, x: Tensor, real: Tensor) -> Tensor:

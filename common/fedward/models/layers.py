@@ -20,5 +20,5 @@ class Feedback(nn.Linear):
         super().__init__(inputs, outputs, bias=False)
 
     def forward(self, x: Tensor, added_to: Tensor) -> Tensor:  # type: ignore[override]
-        """Computes nothing. It tells hooks that the product with `x` was added to a tensor, whose gradient it shares."""
+        """Computes nothing. It tells hooks that its product with `x` went into a sum, whose gradient it shares."""
         return added_to

@@ -24,6 +24,8 @@ _SAMPLED_AS = {nn.Linear: nn.Linear, Feedback: nn.Linear, Transposed: nn.Linear,
 # lengths, in any order of addition; the 32 covers the weighting, and Gram matrices in double precision.
 _TERMS = 1024
 _SLACK = (_TERMS + 32) * 2.0**-24
+# With more empty places than this, a second table costs less.
+_EMPTY_PLACES = 128
 
 
 class PatientGradients:
@@ -58,15 +60,16 @@ class PatientGradients:
         if isinstance(layer, Transposed):
             activation, backprop = backprop, activation
         kind, wanted = _SAMPLED_AS[type(layer)], _parameters(layer)
-        activations, backprops = layout.table(activation), layout.table(backprop)
+        tables = list(zip(layout.tables(activation), layout.tables(backprop), strict=True))
         if isinstance(layer, nn.Linear):
             each = (vector_norm(activation, dim=1) + (layer.bias is not None)) * vector_norm(backprop, dim=1)
-            self._terms.append(layout.table(each).sum(1))
-            if 2 * layout.width * sum(layer.weight.shape) < layer.weight.numel():  # Gram matrices cost less
+            self._terms.append(_cat([table.sum(1) for table in layout.tables(each)]))
+            if layout.gram_is_cheaper(layer):
                 weight, *wanted = wanted
-                self._norms += _sample(Opacus.NORM_SAMPLERS[kind], layer, [weight], activations, backprops.double())
+                precise = ((activations, backprops.double()) for activations, backprops in tables)
+                self._norms += _sample(Opacus.NORM_SAMPLERS[kind], layer, [weight], precise)
                 self._factored[weight] = Call(layout.owner, activation[:-1], backprop[:-1])
-        formed = _sample(Opacus.GRAD_SAMPLERS[kind], layer, wanted, activations, backprops)
+        formed = _sample(Opacus.GRAD_SAMPLERS[kind], layer, wanted, tables)
         self._formed |= {parameter: gradient.flatten(1) for parameter, gradient in zip(wanted, formed, strict=True)}
 
     def add_to(self, sums: dict[Tensor, Tensor], weights: Tensor) -> None:
@@ -85,18 +88,39 @@ class PatientGradients:
 
 
 class _Layout:
-    """How the positions of a layer's calls make a table of one row a patient."""
+    """How a layer's positions make tables of one row a patient. Neighbours with like numbers of them share a table."""
 
     def __init__(self, calls: Sequence[Call], patients: int) -> None:
         self.owner = torch.cat([c.owner.repeat_interleave(c.activation.shape[1:-1].numel()) for c in calls])
         counts = torch.bincount(self.owner, minlength=patients)
-        self.patients, self.width = patients, int(counts.max())
-        used = torch.arange(self.width, device=counts.device) < counts[:, None]
-        self._source = torch.full_like(used, len(self.owner), dtype=torch.long).flatten()
-        self._source.masked_scatter_(used.flatten(), self.owner.argsort(stable=True))
+        self._shapes = _shapes(counts.tolist())
+        used = torch.arange(max(width for _, width in self._shapes), device=counts.device) < counts[:, None]
+        source = torch.full_like(used, len(self.owner), dtype=torch.long)
+        bands = source.masked_scatter_(used, self.owner.argsort(stable=True)).split([rows for rows, _ in self._shapes])
+        self._sources = [band[:, :width].flatten() for band, (_, width) in zip(bands, self._shapes, strict=True)]
 
-    def table(self, joined: Tensor) -> Tensor:
-        return joined.index_select(0, self._source).view(self.patients, self.width, *joined.shape[1:])
+    def tables(self, joined: Tensor) -> list[Tensor]:
+        pairs = zip(self._sources, self._shapes, strict=True)
+        return [joined.index_select(0, source).view(*shape, *joined.shape[1:]) for source, shape in pairs]
+
+    def gram_is_cheaper(self, layer: nn.Linear) -> bool:
+        gram = 2 * sum(rows * width**2 for rows, width in self._shapes) * (layer.in_features + layer.out_features)
+        return gram < sum(rows * width for rows, width in self._shapes) * layer.in_features * layer.out_features
+
+
+def _shapes(counts: Sequence[int]) -> list[tuple[int, int]]:
+    """The rows and width of each table."""
+    shapes, rows, width, used = [], 0, 0, 0
+    for count in counts:
+        if (rows + 1) * max(width, count) - (used + count) > _EMPTY_PLACES:
+            shapes.append((rows, width))
+            rows = width = used = 0
+        rows, width, used = rows + 1, max(width, count), used + count
+    return [*shapes, (rows, width)]
+
+
+def _cat(parts: list[Tensor]) -> Tensor:
+    return torch.cat(parts) if len(parts) > 1 else parts[0]
 
 
 def _join(parts: Sequence[Tensor]) -> Tensor:
@@ -109,13 +133,13 @@ def _parameters(layer: nn.Module) -> list[Tensor]:
 
 
 def _sample(
-    sampler: Callable, layer: nn.Module, wanted: Sequence[Tensor], activations: Tensor, backprops: Tensor
+    sampler: Callable, layer: nn.Module, wanted: Sequence[Tensor], tables: Iterable[tuple[Tensor, Tensor]]
 ) -> list[Tensor]:
     for parameter in wanted:
         parameter.requires_grad_(True)  # the samplers skip frozen parameters
     try:
-        found = sampler(layer, [activations], backprops)
+        found = [sampler(layer, [activations], backprops) for activations, backprops in tables]
     finally:
         for parameter in wanted:
             parameter.requires_grad_(False)
-    return [found[parameter] for parameter in wanted]
+    return [_cat([each[parameter] for each in found]) for parameter in wanted]

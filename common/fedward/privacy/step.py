@@ -18,7 +18,7 @@ from fedward.privacy.noise import add_noise, refresh_torch, sample_patients, sec
 from fedward.study.training import Training
 
 # This bounds memory and changes no result.
-_CHUNK_SAMPLES = 256
+_CHUNK_SAMPLES = 384
 # Clipping aims this much short of the bound, to cover rounding in single precision.
 _ROUNDING = 1e-4
 
@@ -150,6 +150,6 @@ def _chunks(patient: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     first = row = 0
     while first < len(counts):
         ahead = counts[first : first + _CHUNK_SAMPLES]
-        taken = ahead[: max(1, np.count_nonzero(ahead * np.arange(1, len(ahead) + 1) <= _CHUNK_SAMPLES))]
+        taken = ahead[: max(1, np.count_nonzero(ahead.cumsum() <= _CHUNK_SAMPLES))]
         yield rows[row : row + taken.sum()], np.repeat(np.arange(len(taken)), taken)
         first, row = first + len(taken), row + taken.sum()
