@@ -24,7 +24,8 @@ from fedward_server.folder import ServerFolder
 from fedward_server.protocol import Coordinator
 from fedward_server.runs import choose_run
 
-SMALL_MS = ["model.width=8", "model.heads=2", "model.feed_forward=8", "training.pgd.steps=1", "training.rounds=2"]
+SMALL_MS = ["model.width=8", "model.heads=2", "model.feed_forward=8", "model.deep_patients=0"]
+SMALL_MS += ["training.pgd.steps=1", "training.rounds=2"]
 ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
 
 TABLES = """
@@ -129,9 +130,10 @@ class Network:
     def charter(self):
         return self.server.enrolment(self.study.name).charter
 
-    def join(self, name, *, allow_exact=False, **approval):
+    def join(self, name, *, allow_exact=False, allow_shared_noise=False, **approval):
         kit = self.server.kit(self.study.name, name)
-        Proposal.of(self.sites[name], kit, *self.shards[name], **approval).accept(allow_exact=allow_exact)
+        proposal = Proposal.of(self.sites[name], kit, *self.shards[name], **approval)
+        proposal.accept(allow_exact=allow_exact, allow_shared_noise=allow_shared_noise)
 
     def coordinator(self, grid=None, *, rounds=None, new_run=False, start_from=None, **more):
         state = choose_run(self.server, self.charter, rounds=rounds, new_run=new_run, start_from=start_from, **more)

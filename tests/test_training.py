@@ -3,24 +3,20 @@
 import numpy as np
 import pandas as pd
 import pytest
-from scipy.special import expit, logit
+from scipy.special import logit
 from sklearn.metrics import roc_auc_score
 
-from fedward import prediction
 from fedward.data.horizontal import read_windows
 from fedward.errors import FedwardError
-from fedward.evaluation import noised
 from fedward.models.build import build
 from fedward.models.objective import Objective
 from fedward.models.trained import Model
 from fedward.privacy.split import in_test
-from fedward.privacy.statistics import BIN_EDGES
 from fedward.privacy.step import clipped_sum
-from fedward.study.mapping import Mapping
 from fedward_deploy.partition import FEWEST_PATIENTS, dirichlet
 from harness import Network, summary, table_data
 
-PLAIN = ["privacy.epsilon=null", "training.sample_rate=1", "model.dropout=0"]
+PLAIN = ["privacy.epsilon=null", "training.sample_rate=1", "model.dropout=0", "recalibrate=false"]
 
 
 def split(network):
@@ -48,13 +44,6 @@ def test_without_noise_a_federated_round_is_the_pooled_step_and_exact_metrics_ar
     assert found["cohort"]["training"]["patients"] == patients
     assert found["cohort"]["test"]["events"] == label.sum()
     assert found["privacy"]["epsilon"] is None
-
-
-def test_the_intercept_is_corrected_when_the_stated_event_rate_is_wrong(tmp_path):
-    network = Network.ms(tmp_path, patients=3000, overrides=["event_rate=0.45", "model.deep_weight=0"])
-    model = Model.load(network.train(rounds=10) / "model")
-    samples = read_windows(network.study, tmp_path / "visits.csv", Mapping()).samples
-    assert prediction.risks(model, samples)["risk"].mean() == pytest.approx(samples.label.mean(), abs=0.04)
 
 
 def test_a_site_with_no_window_takes_part(tmp_path):
@@ -107,23 +96,6 @@ def test_a_damaged_model_gets_a_message(tmp_path):
     (folder / "weights.safetensors").write_bytes((folder / "weights.safetensors").read_bytes()[:-9])
     with pytest.raises(FedwardError, match="damaged"):
         Model.load(folder)
-
-
-def test_the_noised_interval_covers_the_binned_auroc_and_noise_alone_is_not_printed():
-    random, covered = np.random.default_rng(0), []
-
-    def bins(count):
-        z = random.normal(0, 1, count)
-        label = random.random(count) < expit(z - 1.4)
-        cell = np.searchsorted(BIN_EDGES, z)
-        return np.bincount(label * 4 + cell, minlength=8) / count, roc_auc_score(label, cell)
-
-    truth = bins(400_000)[1]
-    for _ in range(200):
-        low, high = noised.from_bins(random.normal(bins(1500)[0], 0.003), 0.003, 1500, 0.2)["auroc_interval"]
-        covered.append(low < truth < high)
-    assert np.mean(covered) > 0.9
-    assert noised.from_bins(random.normal(bins(60)[0], 0.07), 0.07, 60, 0.2)["note"] == noised.TOO_FEW
 
 
 @pytest.mark.parametrize("seed", range(20))

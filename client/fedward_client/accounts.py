@@ -5,6 +5,9 @@ from typing import Any
 from fedward.privacy.ledger import DELTA, Ledger
 from fedward.privacy.statement import bounded
 
+# Starts the name under which a key holder pins a sum under shared noise. That sum is within epsilon.
+OPENED = "the sum of"
+
 
 def accounts(ledger: Ledger, *, with_log: bool = False) -> dict[str, Any]:
     """An epsilon or a cap is None where there is no bound."""
@@ -16,7 +19,7 @@ def accounts(ledger: Ledger, *, with_log: bool = False) -> dict[str, Any]:
                 "study": run.study,
                 "state": run.state,
                 "epsilon": bounded(ledger.spent(name, run.id)),
-                "outside_epsilon": ledger.pinned(run.id),
+                "outside_epsilon": [what for what in ledger.pinned(run.id) if not what.startswith(OPENED)],
             }
             for run in ledger.runs()
             if run.dataset == name and run.state != "offered"

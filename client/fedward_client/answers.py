@@ -4,7 +4,7 @@
     key        a public key
     size       its number of training patients, noised and charged
     train      a change in the weights: clipped, noised, charged and encrypted
-    residuals  two numbers that correct the intercept: noised, charged and encrypted
+    residuals  five numbers that correct the intercept and the slope: noised, charged and encrypted
     bins       test scores in a few bins by outcome: noised, charged and encrypted
     exact      a fine histogram of test scores, bootstrap replicates of four risk bands, and a cohort table,
                encrypted; only if the site allowed it at `join`
@@ -13,14 +13,15 @@
     decrypt    the sum of the sites' encrypted vectors, if this site is the key holder
     finish     nothing
 
+Under shared noise, train, residuals and bins have this site's share of the noise (see parts.py).
 Any of them can instead be a refusal, whose text holds nothing about patients.
 """
 
+import hashlib
 import hmac
 import json
 import logging
 import shutil
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -34,6 +35,7 @@ from fedward.errors import Refusal
 from fedward.evaluation.exact import Results
 from fedward.files import write_atomic
 from fedward.models.build import build
+from fedward.models.deep_path import as_trained
 from fedward.models.objective import Objective
 from fedward.models.trained import Model
 from fedward.privacy import statistics
@@ -45,17 +47,13 @@ from fedward.privacy.step import as_units, local_update
 from fedward.study.charter import REHEARSAL
 from fedward.study.schema import LABELS, PREDICTOR, VerticalStudy
 from fedward_client import recipes
+from fedward_client.accounts import OPENED
+from fedward_client.parts import send_part, sizes_in
 from fedward_client.policy import ledger_run
-from fedward_client.run import SUMS, SiteRun, digest
+from fedward_client.run import SUMS, SiteRun, digest, weights_in
 from fedward_client.scores import write_scores
 from fedward_proto import codec
 from fedward_proto.payloads_pb2 import Encrypted, Key, Reply, Request, Sealed
-
-# The grid of an encrypted sum holds this many standard deviations of noise.
-_TAIL = 12
-# It also holds a true size that is this many times the noised training size.
-_LARGEST_RATIO = 256
-_LARGEST_SIZE = 1e12
 
 
 def open_run(run: SiteRun, request: Request) -> Reply:
@@ -89,7 +87,7 @@ def open_run(run: SiteRun, request: Request) -> Reply:
 
 def key(run: SiteRun, request: Request, use: str = SUMS) -> Reply:
     public, _ = run.keys(use, request.screening)
-    signature = run.identity.sign(public, run.purpose("key", use, request.screening))
+    signature = run.identity.sign(public, run.charter.key_purpose(run.id, use, request.screening))
     return Reply(key=Key(holder=run.identity.name, key=public, signature=signature))
 
 
@@ -108,9 +106,7 @@ def train(run: SiteRun, request: Request) -> Reply:
     model, samples = run.model(request), run.samples(block, test=False)
     objective = Objective(training, run.prior, flips, kl_weight)
     reach = training.learning_rate * (training.clip or 1) * mechanism.steps / mechanism.sample_rate
-    if not mechanism.bounded or training.optimiser != "sgd":  # the clip does not bound these steps
-        reach = max(reach, 1)
-    send = _weighted(run, request, reach, mechanism.noise)
+    clipped = mechanism.bounded and training.optimiser == "sgd"  # or the clip does not bound the steps
     own_size = plan.size(block, _size(run, block))
     progress, noise_on = (request.round - 1) / mechanism.releases, run.study.privacy.noise_on
 
@@ -118,22 +114,30 @@ def train(run: SiteRun, request: Request) -> Reply:
         own = recipes.augmented(run, samples)
         return local_update(model, own, objective, charged, size=own_size, progress=progress, noise_on=noise_on)
 
-    return send(run.release(mechanism.name, request, draw) * own_size)
+    return send_part(
+        run,
+        request,
+        mechanism.name,
+        draw,
+        length=model.size(),
+        reach=reach if clipped else max(reach, 1),
+        divided_by=own_size,
+        within_size=clipped and not training.weight_decay,
+    )
 
 
 def residuals(run: SiteRun, request: Request) -> Reply:
     samples, logits = _scored(run, request, test=False)
-    draw = partial(statistics.noised_residuals, samples, logits, per_patient=run.study.privacy.samples_per_patient)
-    send = _weighted(run, request, 1, run.plan()[RESIDUALS].noise)
-    return send(run.release(RESIDUALS, request, draw))
+    limit = _counted_samples(run, request, RESIDUALS)
+    draw = partial(statistics.noised_residuals, samples, logits, per_patient=limit, intercept=request.intercept)
+    return send_part(run, request, RESIDUALS, draw, length=statistics.RESIDUAL_COUNT)
 
 
 def bins(run: SiteRun, request: Request) -> Reply:
     samples, logits = _scored(run, request, test=True)
-    limit, rate = run.study.privacy.samples_per_patient, run.study.event_rate
-    draw = partial(statistics.noised_bins, samples, logits, per_patient=limit, event_rate=rate)
-    send = _weighted(run, request, 1, run.plan()[BINS].noise)
-    return send(run.release(BINS, request, draw))
+    limit, rate = _counted_samples(run, request, BINS), run.study.event_rate
+    draw = partial(statistics.noised_bins, samples, logits + request.intercept, per_patient=limit, event_rate=rate)
+    return send_part(run, request, BINS, draw, length=2 * statistics.BIN_COUNT)
 
 
 def exact(run: SiteRun, request: Request) -> Reply:
@@ -169,21 +173,30 @@ def ring(run: SiteRun, request: Request) -> Reply:
 
 
 def decrypt(run: SiteRun, request: Request) -> Reply:
-    total = _running_sum(run, request, request.sealed[0]) if request.sealed else codec.from_wire(request.sums[""])
-    return Reply(sum=codec.pack(sums.decrypt(total, run.keys(SUMS)[1]), codec.SUM))
+    """Under shared noise the key opens one sum a step, of a quorum or more. The sum's name says which step."""
+    step, plan = next(iter(request.sums), ""), run.plan()
+    total = _running_sum(run, request, request.sealed[0]) if request.sealed else codec.from_wire(request.sums[step])
+    rounds = {"train": range(1, plan.rounds + 1), "residuals": range(plan[RESIDUALS].releases), "bins": [0], "": [0]}
+    if plan.shares > 1 and (request.round not in rounds.get(step, ()) or total.terms <= plan.shares):
+        raise Refusal("Under shared noise, this site opens only a quorum's sum of one of the run's steps.")
+    opened = codec.pack(sums.decrypt(total, run.keys(SUMS)[1]), codec.SUM)
+    if plan.shares > 1:
+        run.ledger.pin(run.id, f"{OPENED} {step or 'exact'} {request.round}", hashlib.sha256(opened).hexdigest())
+    return Reply(sum=opened)
 
 
 def finish(run: SiteRun, request: Request) -> Reply:
     """Keep a copy of the model, write the site's own report, close the run and delete its per-patient files."""
     if not request.screening and not run.rehearsal:
-        blocks = {name: build(run.study, name) for name in run.study.blocks()}
+        trained = as_trained(run.study, weights_in(request))
+        blocks = {name: build(trained, name) for name in trained.blocks()}
         ends = np.cumsum([block.size() for block in blocks.values()])
         weights = np.split(codec.unpack(request.weights, codec.WEIGHTS, ends[-1]), ends[:-1])
         for block, own in zip(blocks.values(), weights, strict=True):
             block.load(own)
         if (state := run.ledger.run(run.id)) and state.state != "finished":
             summary, assets = json.loads(request.summary), run.folder.assets(run.study.name)
-            study = run.study.with_threshold(summary.get("threshold"))
+            study = trained.with_threshold(summary.get("threshold"))
             model = Model(study, blocks, request.intercept, run.id, summary["privacy"], assets, run.charter.assets)
             model.save(run.results / "model")
             write_atomic(run.results / "summary.json", request.summary)
@@ -241,21 +254,10 @@ def _of_last_block(run: SiteRun, request: Request) -> Request:
     return request
 
 
+def _counted_samples(run: SiteRun, request: Request, name: str) -> float:
+    return statistics.counted_samples(run.study, run.plan(), name, request.block, list(sizes_in(run, request).values()))
+
+
 def _scored(run: SiteRun, request: Request, *, test: bool) -> tuple[Samples, np.ndarray]:
     samples = run.samples(_of_last_block(run, request).block, test=test)
-    return samples, run.model(request).logits(samples) + request.intercept
-
-
-def _weighted(run: SiteRun, request: Request, reach: float, noise: float) -> Callable[[np.ndarray], Reply]:
-    """Encrypts this site's part of the weighted mean of a noised sum, to which a patient adds up to `reach`.
-
-    This only reshapes what was charged for. Every site works out the same grid from the same public sizes.
-    """
-    sites = sorted(request.sizes)
-    sizes = [request.sizes[site] for site in sites]
-    if run.identity.name not in sites or not (np.abs(sizes) < _LARGEST_SIZE).all():
-        raise Refusal("The list of sizes is malformed.")
-    factors = run.plan().per_patient(request.block, sizes)
-    exponent = sums.grid_for(reach * (_LARGEST_RATIO + _TAIL * noise * factors.max()))
-    encrypt, own = run.encryptor(request), factors[sites.index(run.identity.name)]
-    return lambda total: encrypt(total * own, exponent)
+    return samples, run.model(request).logits(samples)

@@ -143,8 +143,17 @@ class Proposal:
         before, now = (_as_lines(approval) for approval in (self.folder.approval(name), self.approval))
         return [f"  {line}" for line in list(difflib.unified_diff(before, now, n=0, lineterm=""))[2:] if line[0] != "@"]
 
-    def accept(self, *, allow_exact: bool) -> Path:
+    def relies_on_others(self) -> bool:
+        """Whether the study shares its noise, and this data set is one that needs protection."""
+        return self.approval.charter.study.privacy.noise == "shared" and math.isfinite(self.cap)
+
+    def accept(self, *, allow_exact: bool, allow_shared_noise: bool = False) -> Path:
         """Record the approval, and return the sheet for the people who sign it."""
+        if self.relies_on_others() and not allow_shared_noise:
+            raise FedwardError(
+                "This study shares its noise among the sites, so this site's promise would rest on others. "
+                "Nothing was approved. To accept that, join with --allow-shared-noise."
+            )
         folder, approval = self.folder, self.approval.model_copy(update={"allow_exact": allow_exact})
         name, terms = approval.charter.study.name, self.terms()
         with tempfile.TemporaryDirectory(dir=folder.path) as scratch:  # a bad kit replaces no approved file

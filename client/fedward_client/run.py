@@ -17,6 +17,7 @@ from fedward.errors import Refusal
 from fedward.files import dump_record, read_record, write_atomic
 from fedward.models.block import Block
 from fedward.models.build import build
+from fedward.models.deep_path import as_trained
 from fedward.privacy.accounting import Mechanism
 from fedward.privacy.ledger import Ledger
 from fedward.privacy.plan import Plan, make_plan
@@ -51,7 +52,7 @@ class SiteRun:
             sites = {block: self.charter.sites_of(block) for block in self.study.blocks()}
             self.source = MadeUp(self.study, self.identity.name, sites)
         self._samples: dict[str, Samples] = {}
-        self._blocks: dict[str, Block] = {}
+        self._blocks: dict[tuple[str, int], Block] = {}
 
     @property
     def ledger(self) -> Ledger:
@@ -70,7 +71,7 @@ class SiteRun:
         run = None if self.rehearsal and not self.work.exists() else self.ledger.run(self.id)
         if run is None or run.fingerprint != self.charter.fingerprint or run.state == "closed":
             raise Refusal("This site is not in that run. A site enters at the start of a new run.")
-        return replace(make_plan(self.study, run.rounds), mechanisms=run.mechanisms)
+        return replace(make_plan(self.study, run.rounds, sites=len(self.charter.roster)), mechanisms=run.mechanisms)
 
     def horizontal(self) -> HorizontalStudy | None:
         return self.study if isinstance(self.study, HorizontalStudy) else None
@@ -114,14 +115,20 @@ class SiteRun:
         return samples.take(wanted.to_numpy() & (samples.label >= 0))
 
     def model(self, request: pb.Request) -> Block:
-        block = self.own_block(request.block)
-        if block not in self._blocks:
-            self._blocks[block] = build(self.study, block).to(self.device)
-        return self._blocks[block].load(codec.unpack(request.weights, codec.WEIGHTS, self._blocks[block].size()))
+        block, size = self.own_block(request.block), weights_in(request)
+        model = self._blocks.get((block, size)) or build(as_trained(self.study, size), block).to(self.device)
+        self._blocks[block, size] = model.load(codec.unpack(request.weights, codec.WEIGHTS, model.size()))
+        return model
 
     def release(self, name: str, request: pb.Request, draw: Callable[[Mechanism], np.ndarray]) -> np.ndarray:
-        """Charge the ledger for `draw`, or return what the same request got before."""
-        stored = self.ledger.release(self.id, name, digest(request), lambda m: codec.pack(draw(m), codec.WEIGHTS))
+        """Charge the ledger for `draw`, or return what the same request got before.
+
+        A share of the noise is encrypted under one key and on one grid, so there another key or size is a new request.
+        """
+        asked = digest(request)
+        if self.study.privacy.noise == "shared" and self.plan().shares > 1:
+            asked += hashlib.sha256(request.key.key + repr(sorted(request.sizes.items())).encode()).hexdigest()
+        stored = self.ledger.release(self.id, name, asked, lambda m: codec.pack(draw(m), codec.WEIGHTS))
         return np.frombuffer(stored, codec.WEIGHTS).astype(float)
 
     def keys(self, use: str, screening: str = "") -> tuple[bytes, bytes]:
@@ -133,7 +140,7 @@ class SiteRun:
         keys = read_record("key", path)
         return bytes.fromhex(keys["public"]), bytes.fromhex(keys["secret"])
 
-    def encryptor(self, request: pb.Request, use: str = SUMS) -> Callable[[np.ndarray, int], pb.Reply]:
+    def encryptor(self, request: pb.Request, use: str = SUMS) -> Callable[..., pb.Reply]:
         """Encrypts values on a grid, and only to a key that a site of the approved roster signed for this run and use.
 
         Get it before anything is charged, so that a request with another key costs nothing.
@@ -141,10 +148,10 @@ class SiteRun:
         holder = self.charter.roster.get(request.key.holder)
         if holder is None or (self.horizontal() is None and holder != self.charter.label_site):
             raise Refusal("That key is not from a key holder of the approved roster.")
-        holder.verify(request.key.key, request.key.signature, self.purpose("key", use, request.screening))
+        holder.verify(request.key.key, request.key.signature, self.charter.key_purpose(self.id, use, request.screening))
 
-        def encrypt(values: np.ndarray, grid: int) -> pb.Reply:
-            encrypted = codec.to_wire(sums.encrypt(values, grid, request.key.key))
+        def encrypt(values: np.ndarray, grid: int, sites: int | None = None) -> pb.Reply:
+            encrypted = codec.to_wire(sums.encrypt(values, grid, request.key.key, sites))
             if use != SUMS or self.study.federation.topology == "star":
                 return pb.Reply(encrypted=encrypted)
             write_atomic(self.ring_file(request.block), encrypted.SerializeToString(), secret=True)
@@ -160,6 +167,10 @@ class SiteRun:
         """Delete the per-patient files and the keys of a screening, or of the whole run."""
         shutil.rmtree(self.work / checked_id(screening) if screening else self.work, ignore_errors=True)
         self._samples.clear()
+
+
+def weights_in(request: pb.Request) -> int:
+    return len(request.weights) // np.dtype(codec.WEIGHTS).itemsize
 
 
 def digest(request: pb.Request) -> str:

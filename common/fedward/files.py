@@ -11,6 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from fedward.errors import FedwardError
+from fedward.migrations import MIGRATIONS
 
 # A process that has just been stopped may hold its folder for a moment more.
 _LOCK_SECONDS = 3
@@ -58,26 +59,32 @@ def link_or_copy(source: Path, target: Path) -> None:
         shutil.copyfile(source, target)
 
 
-def dump_record(kind: str, fields: Mapping[str, Any], *, version: int = 1) -> bytes:
+def dump_record(kind: str, fields: Mapping[str, Any]) -> bytes:
     """JSON that says which format it is."""
+    version = 1 + len(MIGRATIONS.get(kind, ()))
     return json.dumps({"format": f"fedward-{kind}", "version": version, **fields}, indent=1, allow_nan=False).encode()
 
 
-def parse_record(kind: str, content: bytes | str, source: object, *, version: int = 1) -> dict[str, Any]:
-    """The fields that `dump_record` was given. `source` names the content in errors."""
+def parse_record(kind: str, content: bytes | str, source: object) -> dict[str, Any]:
+    """The fields that `dump_record` was given, in today's version. `source` names the content in errors."""
     try:
         fields = json.loads(content)
     except (ValueError, RecursionError):
         fields = None
     if not isinstance(fields, dict) or fields.pop("format", None) != f"fedward-{kind}":
         raise FedwardError(f"{source} is damaged, or is not a fedward {kind} file.")
-    if (found := fields.pop("version", None)) != version:
-        raise FedwardError(f"{source} has format version {found}; this fedward reads {version}. Upgrade fedward.")
+    steps = MIGRATIONS.get(kind, ())
+    if (found := fields.pop("version", None)) not in range(1, len(steps) + 2):
+        raise FedwardError(
+            f"{source} has format version {found}; this fedward reads {len(steps) + 1}. Upgrade fedward."
+        )
+    for migrate in steps[int(found) - 1 :]:
+        fields = migrate(fields)
     return fields
 
 
-def read_record(kind: str, path: Path, *, version: int = 1) -> dict[str, Any]:
-    return parse_record(kind, path.read_bytes(), path, version=version)
+def read_record(kind: str, path: Path) -> dict[str, Any]:
+    return parse_record(kind, path.read_bytes(), path)
 
 
 @contextmanager

@@ -78,25 +78,33 @@ def check(
 def privacy(
     study: StudyArgument,
     rounds: RoundsOption = None,
-    patients: Annotated[int, typer.Option(min=1, help="For the forecast: patients in all.")] = 500,
-    sites: Annotated[int, typer.Option(min=1, help="For the forecast: sites of a horizontal study.")] = 10,
+    patients: Annotated[int, typer.Option(min=1, max=10**9, help="For the forecast: patients in all.")] = 500,
+    sites: Annotated[int, typer.Option(min=1, max=1024, help="For the forecast: sites of a horizontal study.")] = 10,
     overrides: SetOption = None,
     as_json: Json = False,
 ) -> None:
     """Show what a run costs, before any data is touched."""
     from fedward.evaluation.noised import TOO_FEW, WIDEST_INTERVAL, forecast
+    from fedward.privacy import advice
     from fedward.privacy.plan import make_plan
     from fedward.privacy.statement import as_text, statement
     from fedward.study.load import load_study
 
     chosen = load_study(study, overrides or ())
-    plan, sites = make_plan(chosen, rounds), sites if chosen.kind == "horizontal" else 1
+    sites = sites if chosen.kind == "horizontal" else 1
+    plan = make_plan(chosen, rounds, sites=sites)
     found = statement(chosen, plan)
+    size = advice.advice(chosen, rounds, patients=patients, sites=sites) if found["epsilon"] else {}
     width = forecast(plan, patients=patients, sites=sites, test_share=chosen.split.test, event_rate=chosen.event_rate)
     if as_json:
-        return print(json.dumps(found | {"forecast": {"patients": patients, "sites": sites, "auroc_width": width}}))
+        return print(
+            json.dumps(found | {"forecast": {"patients": patients, "sites": sites, "auroc_width": width} | size})
+        )
     print(as_text(found))
-    print(f"\nWith {patients} patients at {sites} equal site(s), the noised AUROC's 95% interval is {width:.2f} wide.")
+    print(f"\nForecast for {patients:,} patients" + f" at {sites} equal site(s)" * (chosen.kind == "horizontal"))
+    if size:
+        print(advice.as_text(size))
+    print(f"The noised AUROC's 95% interval is {width:.2f} wide.")
     if width > WIDEST_INTERVAL:
         print(f'The report would say "{TOO_FEW}". More patients, fewer sites or a larger test share would help.')
 
@@ -107,6 +115,7 @@ def audit(
     rounds: RoundsOption = None,
     trials: Annotated[int, typer.Option(min=20, help="For each test. More give a tighter bound.")] = 200,
     confidence: Annotated[float, typer.Option(min=0.9, max=0.999999)] = 0.99,
+    sites: Annotated[int, typer.Option(min=1, max=1024, help="In the roster. Only shared noise reads it.")] = 10,
     overrides: SetOption = None,
     seed: Seed = 0,
     as_json: Json = False,
@@ -117,7 +126,8 @@ def audit(
     from fedward.study.load import load_study
 
     chosen = load_study(study, overrides or ())
-    found = report.audit(chosen, make_plan(chosen, rounds), trials=trials, confidence=confidence, seed=seed)
+    plan = make_plan(chosen, rounds, sites=sites)
+    found = report.audit(chosen, plan, trials=trials, confidence=confidence, seed=seed, sites=sites)
     print(json.dumps(found) if as_json else report.as_text(found))
     raise typer.Exit(0 if found["passed"] else 1)
 

@@ -41,6 +41,9 @@ class Checkpoint:
     sites: dict[str, list[str]] = field(default_factory=dict)
     sizes: dict[str, dict[str, float]] = field(default_factory=dict)
     exact_sites: list[str] = field(default_factory=list)  # in the one exact sum that may be opened
+    # Under shared noise: the latest step, its key holder and the sites in its sum; and the steps that were given up.
+    opening: dict[str, Any] = field(default_factory=dict)
+    abandoned: list[str] = field(default_factory=list)
     intercept: float = 0.0
     threshold: float | None = None  # Youden's, if the study asks for it
     summary: dict[str, Any] = field(default_factory=dict)

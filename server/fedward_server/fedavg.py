@@ -31,7 +31,7 @@ def apply(arrays: Arrays, block: str, update: np.ndarray, training: Training, *,
     arrays |= {block: mean if round_ == rounds else weights, f"{block}/velocity": velocity, f"{block}/mean": mean}
 
 
-def damping(noise: float, training: Training, rounds: int) -> float:
+def damping(noise: float | np.ndarray, training: Training, rounds: int) -> float | np.ndarray:
     """The factor on every update, given the noise in the whole run's mean gradient, in clip bounds.
 
     Noise makes the weights a random walk. Steps are shortened so that it ends within `tolerated_noise` of where it
@@ -40,4 +40,4 @@ def damping(noise: float, training: Training, rounds: int) -> float:
     if training.tolerated_noise is None:
         return 1.0
     travel = training.learning_rate * (training.clip or 1) * training.local_steps * rounds / (1 - training.momentum)
-    return 1 / math.hypot(1, travel * noise / training.tolerated_noise)
+    return 1 / np.hypot(1, travel * noise / training.tolerated_noise)

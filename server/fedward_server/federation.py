@@ -1,7 +1,6 @@
 """Asking sites and waiting for them: quorum, deadlines, and the encrypted sum."""
 
 import logging
-import math
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -52,7 +51,7 @@ class Federation:
 
     def quorum(self, block: str, drawn: int | None = None) -> int:
         """Of the block's sites, or of the number that a round has `drawn`."""
-        return math.ceil(self.settings.quorum * (drawn or len(self.charter.sites_of(block))) - 1e-9)
+        return self.settings.quorum_of(drawn or len(self.charter.sites_of(block)))
 
     def connected(self) -> list[str]:
         heard = set(self.grid.get_node_ids())
@@ -158,28 +157,34 @@ class Federation:
         """
         found: dict[str, tuple[np.ndarray, list[str]]] = {}
         while todo := {block: job for block, job in jobs.items() if block not in found}:
-            key = self._key(holders)
+            key = self.key_from(holders)
             for _, request, _ in todo.values():
                 request.key.CopyFrom(key)
             asked = {block: self.ask(sites, request) for block, (sites, request, _) in todo.items()}
-            totals = {block: total for block, job in todo.items() if (total := self._total(asked[block], block, job))}
+            totals = {block: sum_ for block, job in todo.items() if (sum_ := self._total(asked[block], block, job))}
             for block, (to_open, sites) in totals.items():
                 if before_opening:
                     before_opening(sites)
-                opening = self.ask([key.holder], to_open)
-                read = partial(_sum, todo[block][2])
-                if replies := self.replies(opening, need=int(len(holders) == 1), check=read):
-                    found[block] = read(key.holder, replies[key.holder]), sites
+                if (total := self.open(to_open, todo[block][2], need=int(len(holders) == 1))) is not None:
+                    found[block] = total, sites
                     continue
                 # One that refused or was too slow is not asked again. One that is lost may return, and is asked last.
                 holders = [site for site in holders if site != key.holder] + [key.holder] * self.lost(key.holder)
-                self.key = None
                 break
         return found
 
+    def open(self, request: Request, length: int, *, need: int) -> np.ndarray | None:
+        """Have the key holder open a sum. If it does not, its key is not used again."""
+        assert self.key
+        holder, read = self.key.holder, partial(_sum, length)
+        if replies := self.replies(self.ask([holder], request), need=need, check=read):
+            return read(holder, replies[holder])
+        self.key = None
+        return None
+
     def check_key(self, site: str, reply: Reply, use: str = "sums", screening: str = "") -> None:
         """Every site would refuse a key that its holder has not signed, so it goes no further."""
-        purpose = self.charter.fingerprint, self.run_id, "key", use, screening
+        purpose = self.charter.key_purpose(self.run_id, use, screening)
         self.charter.roster[site].verify(reply.key.key, reply.key.signature, purpose)
         reply.key.holder = site
 
@@ -195,7 +200,7 @@ class Federation:
             raise Refused(f"The run cannot go on at its step '{request.task}': too few sites pass on the ring's sum.")
         return found
 
-    def _key(self, holders: Sequence[str]) -> Key:
+    def key_from(self, holders: Sequence[str]) -> Key:
         """The key in use, unless its holder is lost and can be replaced."""
         if self.key is None or (len(holders) > 1 and self.lost(self.key.holder)):
             first = [site for site in holders if not self.lost(site)][:1] if len(holders) > 1 else []

@@ -4,41 +4,59 @@ import json
 import logging
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import logit
 
 from fedward.errors import Refusal
-from fedward.evaluation import convergence, noised
+from fedward.evaluation import calibration, convergence, noised
 from fedward.evaluation.exact import Results
 from fedward.models.build import build
+from fedward.models.deep_path import as_trained, fragility, scaled, with_deep_path
 from fedward.models.trained import Model
 from fedward.privacy.accounting import Mechanism, epsilon
 from fedward.privacy.plan import BINS, RESIDUALS, make_plan, size_of, training_of
 from fedward.privacy.statement import bounded, statement
-from fedward.privacy.statistics import BIN_COUNT
+from fedward.privacy.statistics import BIN_COUNT, RESIDUAL_COUNT
 from fedward.study.charter import REHEARSAL
-from fedward.study.schema import FUSION, VerticalStudy
+from fedward.study.schema import FUSION, HorizontalStudy, Study, VerticalStudy
 from fedward_proto import codec
 from fedward_proto.payloads_pb2 import Reply, Request
 from fedward_server import fedavg, vertical
 from fedward_server.checkpoint import FILE, Checkpoint
 from fedward_server.federation import Federation, Refused
+from fedward_server.shared import SharedSums
 
 _LARGEST_SIZE = 1e10
 
 log = logging.getLogger("fedward")
 
 
+class Mean(NamedTuple):
+    """The sites' weighted mean a patient, and the factor on the mechanism's noise in it."""
+
+    values: np.ndarray
+    noise: float
+    sites: list[str]
+
+
 class Coordinator:
     def __init__(self, federation: Federation, state: Checkpoint, folder: Path, assets: Path) -> None:
         self.federation, self.state, self.folder, self.assets = federation, state, folder, assets
-        self.charter, self.study = federation.charter, federation.charter.study
-        self.plan = make_plan(self.study, state.rounds)
+        self.charter, self.last = federation.charter, federation.charter.last_block
+        plan = make_plan(self.study, state.rounds, sites=len(self.charter.roster))
+        self.plan = replace(plan, mechanisms=Mechanism.load_all(state.mechanisms) or plan.mechanisms)
+        self.shared = SharedSums(federation, state, folder) if plan.shares > 1 else None
         self.first_blocks = [block for block in self.study.blocks() if block != FUSION or not self.is_vertical]
-        self.last = self.charter.last_block
+
+    @property
+    def study(self) -> Study:
+        return as_trained(self.charter.study, len(self.state.arrays.get(self.last, ())))
 
     @property
     def is_vertical(self) -> bool:
@@ -51,13 +69,14 @@ class Coordinator:
         if self.is_vertical:
             self._once("align", self.align)
         self._once("sizes", lambda: self.ask_sizes(self.first_blocks))
+        self._once("deep path", self.choose_model)
         self.train(self.first_blocks)
         if self.is_vertical and not self.study.joint:
             self._once("evidence", self.send_evidence)
             self._once("fusion size", lambda: self.ask_sizes([FUSION]))
             self.train([FUSION])
-        if self.study.recalibrate:
-            self._once("calibrate", self.calibrate)
+        for step in range(self.plan[RESIDUALS].releases * self.study.recalibrate):
+            self._once("calibrate" + " again" * step, partial(self.calibrate, step))
         if self.study.threshold == "youden":
             self._once("threshold", self.choose_threshold)
         self._once("evaluate", lambda: self.evaluate(synthetic=synthetic))
@@ -73,8 +92,10 @@ class Coordinator:
         self.state.sites = {b: [s for s in self.charter.sites_of(b) if s in replies] for b in self.study.blocks()}
         self.state.intercept = float(logit(self.study.event_rate))
         for block in self.study.blocks():
-            given = self.state.arrays.get(block)
-            fedavg.start(self.state.arrays, block, build(self.study, block).weights() if given is None else given)
+            given, simplest = self.state.arrays.get(block), self.study
+            if isinstance(simplest, HorizontalStudy):
+                simplest = simplest.without_deep_path()
+            fedavg.start(self.state.arrays, block, build(simplest, block).weights() if given is None else given)
 
     def align(self) -> None:
         try:
@@ -96,6 +117,21 @@ class Coordinator:
             replies = self.federation.replies(asked[block], need=need, check=_check_size, patient=True)
             self.state.sizes[block] = {site: reply.size for site, reply in replies.items()}
             self.state.sites[block] = list(self.state.sizes[block])
+
+    def choose_model(self) -> None:
+        """Add the deep path if the noised sizes say that it can learn more than its noise costs."""
+        study, arrays = self.charter.study, self.state.arrays
+        if isinstance(study, HorizontalStudy) and len(arrays[self.last]) < build(study, self.last).size():
+            worth = self.plan.worth(self.last, list(self.state.sizes[self.last].values()))
+            if worth >= study.model.deep_patients:
+                fedavg.start(arrays, self.last, with_deep_path(study, arrays[self.last]))
+            else:
+                log.info(
+                    "With its noise the study is worth about %d patients, and the deep path needs %d "
+                    "(model.deep_patients). The model is the linear path alone.",
+                    worth,
+                    study.model.deep_patients,
+                )
 
     def train(self, blocks: Sequence[str]) -> None:
         """The round loop. The blocks train side by side."""
@@ -127,23 +163,31 @@ class Coordinator:
             log.warning("The validation set does not have both outcomes, so the threshold is the event rate.")
         self.state.threshold = found
 
-    def calibrate(self) -> None:
-        ((residuals, factor, _),) = self._means([self._scoring("residuals")], [2])
-        self.state.intercept += noised.intercept_correction(residuals, factor * self.plan[RESIDUALS].noise)
+    def calibrate(self, step: int) -> None:
+        state, (mean,) = self.state, self._means([self._scoring("residuals", step)], [RESIDUAL_COUNT])
+        if mean:
+            doubt = state.arrays.get(f"{self.last}/doubt", calibration.FIRST_DOUBT)
+            found = calibration.correction(mean.values, mean.noise * self.plan[RESIDUALS].noise, doubt)
+            model = build(self.study, self.last).load(state.arrays[self.last])
+            state.arrays |= {self.last: scaled(model, found.factor).weights(), f"{self.last}/doubt": found.doubt}
+            state.intercept += found.shift
 
     def evaluate(self, *, synthetic: bool) -> None:
         from fedward.evaluation.summary import summarise
 
-        state, study = self.state, self.study
-        ((bins, factor, sites),) = self._means([self._scoring("bins")], [2 * BIN_COUNT])
-        tested = study.split.test / (1 - study.split.test) / self._sampling_variance(sites)
-        test = noised.from_bins(bins, factor * self.plan[BINS].noise, tested, study.event_rate)
+        state, study, test = self.state, self.study, noised.without_figures(noised.ABANDONED)
+        if bins := self._means([self._scoring("bins")], [2 * BIN_COUNT])[0]:
+            trained = self.plan.unweighted(self.last, [state.sizes[self.last][site] for site in bins.sites])
+            tested = study.split.test / (1 - study.split.test) * trained
+            test = noised.from_bins(bins.values, bins.noise * self.plan[BINS].noise, tested, study.event_rate)
         state.summary = {
             "study": study.name,
             "run": state.id,
             "fingerprint": state.fingerprint,
             "synthetic": synthetic or state.id.startswith(REHEARSAL),
-            "rounds_completed": state.rounds,
+            "rounds_completed": state.rounds - sum(step.startswith("train ") for step in state.abandoned),
+            "abandoned": state.abandoned,
+            "deep_path": isinstance(study, HorizontalStudy) and bool(study.model.deep_weight),
             "sites": len(state.members),
             "site_names": state.members,
             "privacy": self._privacy(),
@@ -186,14 +230,16 @@ class Coordinator:
         state = self.state
         requests = [Request(task="train", block=b, round=round_, weights=self._weights(b)) for b in blocks]
         means = self._means(requests, [len(state.arrays[block]) for block in blocks])
-        for block, (update, factor, sites) in zip(blocks, means, strict=True):
-            training = self.study.blocks()[block]
-            gain = len(sites) if training.aggregation == "sum" else 1
-            update = update * gain * fedavg.damping(gain * factor * self.plan.run_noise(block), training, rounds)
+        for block, mean in zip(blocks, means, strict=True):
+            training, update = self.study.blocks()[block], np.zeros_like(state.arrays[block])
+            if mean:
+                gain = len(mean.sites) if training.aggregation == "sum" else 1
+                noise = gain * mean.noise * self.plan.run_noise(block) * fragility(build(self.study, block))
+                update = mean.values * gain * fedavg.damping(noise, training, rounds)
             fedavg.apply(state.arrays, block, update, training, round_=round_, rounds=rounds)
             convergence.record(state.arrays, self.study, block)
             state.rounds_done[block] = round_
-        return {site for *_, sites in means for site in sites}
+        return {site for mean in means if mean for site in mean.sites}
 
     def _joint_round(self, encoders: Sequence[str], round_: int, rounds: int) -> set[str]:
         """The encoders learn from the last round's fused logits, and then the fusion from their new embeddings."""
@@ -228,8 +274,8 @@ class Coordinator:
             self.state.steps_done.append(step)
             self.state.save(self.folder)
 
-    def _means(self, requests: Sequence[Request], lengths: Sequence[int]) -> list[tuple[np.ndarray, float, list[str]]]:
-        """For each request: the weighted mean a patient, the factor on one site's noise in it, and its sites."""
+    def _means(self, requests: Sequence[Request], lengths: Sequence[int]) -> list[Mean | None]:
+        """None for a step that was abandoned, which only shared noise allows."""
         jobs = {}
         for request, length in zip(requests, lengths, strict=True):
             request.sizes.update(self.state.sizes[request.block])
@@ -237,19 +283,18 @@ class Coordinator:
             seed = f"{self.state.id} {request.block} {request.round}"
             drawn = fedavg.draw(self.state.sites[request.block], share, seed, self.federation.lost)
             jobs[request.block] = drawn, request, length
-        sums, means = self.federation.secure_sums(jobs, self._holders()), []
-        for block in jobs:
-            (total, sites), sizes = sums[block], self.state.sizes[block]
-            present = np.isin(list(sizes), sites)
-            weight = self.plan.weights(block, list(sizes.values()))[present].sum()
-            factor = np.linalg.norm(self.plan.per_patient(block, list(sizes.values()))[present]) / weight
-            means.append((total / weight, float(factor), sites))
-        return means
+        if self.shared:
+            found = self.shared.of(jobs[self.last])
+            return [found and self._mean(self.last, *found)]
+        sums = self.federation.secure_sums(jobs, self._holders())
+        return [self._mean(block, *sums[block]) for block in jobs]
 
-    def _sampling_variance(self, sites: Sequence[str]) -> float:
-        """1 over the number of training patients that would give the weighted mean its precision."""
-        sizes = [self.state.sizes[self.last][site] for site in sites]
-        return float(self.plan.weights(self.last, sizes) @ self.plan.per_patient(self.last, sizes))
+    def _mean(self, block: str, total: np.ndarray, sites: list[str]) -> Mean:
+        sizes, present = list(self.state.sizes[block].values()), np.isin(list(self.state.sizes[block]), sites)
+        weight = self.plan.weights(block, sizes)[present].sum()
+        return Mean(
+            total / weight, self.plan.noise_factor(self.plan.per_patient(block, sizes)[present]) / weight, sites
+        )
 
     def _holders(self) -> list[str]:
         return [self.charter.label_site.name] if self.is_vertical else self.state.sites[self.last]
@@ -257,8 +302,9 @@ class Coordinator:
     def _weights(self, block: str) -> bytes:
         return codec.pack(self.state.arrays[block], codec.WEIGHTS)
 
-    def _scoring(self, task: str) -> Request:
-        return Request(task=task, block=self.last, weights=self._weights(self.last), intercept=self.state.intercept)
+    def _scoring(self, task: str, step: int = 0) -> Request:
+        weights, intercept = self._weights(self.last), self.state.intercept
+        return Request(task=task, block=self.last, round=step, weights=weights, intercept=intercept)
 
     def _spent(self, rounds_done: dict[str, int]) -> float:
         released = {training_of(block): done for block, done in rounds_done.items()}

@@ -10,6 +10,7 @@ from pathlib import Path
 from fedward.errors import FedwardError
 from fedward.files import exclusive
 from fedward.models.build import build
+from fedward.models.deep_path import as_trained
 from fedward.privacy.plan import make_plan
 from fedward.study.charter import REHEARSAL, Charter, check_assets
 from fedward.study.kit import split_address
@@ -107,7 +108,8 @@ def choose_run(
     if start_from:
         source = _finished(folder, study.name, start_from)
         for block in study.blocks():
-            if block not in source.arrays or len(source.arrays[block]) != build(study, block).size():
+            size = len(source.arrays.get(block, ()))
+            if size != build(as_trained(study, size), block).size():
                 raise FedwardError(f"The model of run {source.id} does not have the shape of this study's.")
             state.arrays[block] = source.arrays[block]
         state.earlier = [*source.earlier, source.mechanisms]

@@ -5,6 +5,7 @@ The two error rates of any such test bound mu, the shift that a patient causes i
 mu-private for one patient is (k * mu)-private for k, so a bound for a group, divided by k, holds for one patient.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -36,10 +37,14 @@ def shift_bound(
     free: np.ndarray,
     random: np.random.Generator,
     *,
+    sites: int,
     trials: int,
     error: float,
 ) -> float:
-    """A lower bound on mu for a patient whom the step samples. It is too high with probability `error` at most."""
+    """A lower bound on mu for a patient whom the step samples. It is too high with probability `error` at most.
+
+    `sites` sites draw the mechanism's noise, which the attacker does not know. The canaries are at the first.
+    """
     one_step = replace(mechanism, sample_rate=1.0, steps=1)
     # Some layers start at zero, and would hide those below them from the gradient.
     weights = model.weights() + random.normal(0, 0.01, model.size())
@@ -49,14 +54,18 @@ def shift_bound(
     def canaries(count: int) -> Samples:
         return as_patients(inputs.repeat(count, 0), wrong_label.repeat(count), samples_each=_SAMPLES_EACH)
 
-    group = int(np.clip(round(_GROUP_SHIFT * mechanism.noise), 1, _LARGEST_GROUP))
+    group = int(np.clip(round(_GROUP_SHIFT * mechanism.noise * sites**0.5), 1, _LARGEST_GROUP))
     direction = step.local_update(model, canaries(group), objective, replace(one_step, noise=0), size=1)
     read = np.argsort(-np.abs(direction))[: sums.SLOTS]  # one ciphertext holds nearly all of the shift
     keys, rehearsed = sums.make_keys(), round(_REHEARSED * trials) + 1
 
     def scores(samples: Samples) -> np.ndarray:
-        updates = (step.local_update(model, samples, objective, one_step, size=1) for _ in range(rehearsed + trials))
-        return np.array([_through_sum(update[read], *keys) @ direction[read] for update in updates])
+        held = [samples, *[canaries(0)] * (sites - 1)]
+        rounds = (
+            [step.local_update(model, own, objective, one_step, size=1)[read] for own in held]
+            for _ in range(rehearsed + trials)
+        )
+        return np.array([_through_sum(updates, *keys) @ direction[read] for updates in rounds])
 
     absent, groups, bounds = scores(canaries(0)), {1, group}, []
     for count in groups:  # a single canary shows more where there is little or no noise
@@ -73,7 +82,7 @@ def mu_from_mistakes(false_alarms: int, misses: int, *, trials: int, error: floa
     return max(-float(ndtri(rates).sum()), 0.0)
 
 
-def _through_sum(values: np.ndarray, public_key: bytes, secret_key: bytes) -> np.ndarray:
-    """The sum of two sites. The other one sends zeros, which is as good as an update that the attacker knows."""
-    grid = sums.grid_for(np.abs(values).max() or 1.0) + 1
-    return sums.decrypt(sums.add(sums.encrypt(site, grid, public_key) for site in (values, 0 * values)), secret_key)
+def _through_sum(parts: Sequence[np.ndarray], public_key: bytes, secret_key: bytes) -> np.ndarray:
+    """The sum with one more site. It sends zeros, which is as good as an update that the attacker knows."""
+    grid = sums.grid_for(np.abs(parts).max() or 1.0) + 1
+    return sums.decrypt(sums.add(sums.encrypt(site, grid, public_key) for site in (*parts, 0 * parts[0])), secret_key)

@@ -1,6 +1,7 @@
 """The audit of a study, as data and in words."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,16 +21,17 @@ from fedward.privacy.statement import bounded
 from fedward.study.schema import FUSION, Study
 
 
-def audit(study: Study, plan: Plan, *, trials: int, confidence: float, seed: int = 0) -> dict[str, Any]:
+def audit(study: Study, plan: Plan, *, trials: int, confidence: float, seed: int = 0, sites: int = 1) -> dict[str, Any]:
     """`seed` makes the patients. It reaches no noise, so two audits differ a little."""
     if reasons := breaches(study):
         raise FedwardError(f"{study.name} has no bound on epsilon, so there is no claim to audit. {reasons[0]}")
-    bound, claimed = lower_bound(study, plan, trials=trials, confidence=confidence, seed=seed), plan.epsilon()
+    measure = partial(lower_bound, study, trials=trials, confidence=confidence, seed=seed, sites=sites)
+    bound, claimed = measure(plan), plan.epsilon()
     quiet = replace(plan, mechanisms=tuple(replace(m, noise=0.0) for m in plan.mechanisms))
     found: dict[str, Any] = {
         "claimed": bounded(claimed),
         "lower_bound": bound,
-        "lower_bound_without_noise": lower_bound(study, quiet, trials=trials, confidence=confidence, seed=seed),
+        "lower_bound_without_noise": measure(quiet),
         "passed": bound <= claimed,
         "delta": plan.delta,
         "confidence": confidence,
@@ -47,12 +49,18 @@ def audit(study: Study, plan: Plan, *, trials: int, confidence: float, seed: int
     return found
 
 
-def lower_bound(study: Study, plan: Plan, *, trials: int, confidence: float, seed: int = 0) -> float:
-    """The accountant's epsilon for the run's training steps, each with the most noise that the canaries allow."""
+def lower_bound(study: Study, plan: Plan, *, trials: int, confidence: float, seed: int = 0, sites: int = 1) -> float:
+    """The accountant's epsilon for the run's training steps, each with the most noise that the canaries allow.
+
+    Under shared noise the attacker is the key holder, in the smallest sum that a roster of `sites` allows.
+    """
+    unknown = max(1, study.federation.quorum_of(sites) - 1) if study.privacy.noise == "shared" else 1
     measured: list[Mechanism] = []
     random, error = np.random.default_rng(seed), (1 - confidence) / len(study.blocks())
     for block in study.blocks():
-        if mu := shift_bound(*_target(study, plan, block), random, trials=trials, error=error):
+        model, objective, mechanism, free = _target(study, plan, block)
+        own = plan.share_of(mechanism, rounding=0)
+        if mu := shift_bound(model, objective, own, free, random, sites=unknown, trials=trials, error=error):
             measured.append(replace(plan[training_of(block)], noise=1 / mu))
     return epsilon({"": measured}, plan.delta)
 

@@ -1,4 +1,4 @@
-"""What the server makes of the noised statistics. It reads nothing else, so it costs no budget."""
+"""What the server makes of the noised score bins. It reads nothing else, so it costs no budget."""
 
 from typing import Any
 
@@ -7,29 +7,30 @@ from scipy.special import expit, logit, ndtr, ndtri
 
 from fedward.evaluation import metrics
 from fedward.privacy.plan import BINS, Plan
-from fedward.privacy.statistics import BIN_COUNT, BIN_EDGES, SLOPE_GAIN
+from fedward.privacy.statistics import BIN_COUNT, BIN_EDGES
 
 TOO_FEW = "too few patients"
+ABANDONED = "the key holder was lost, and under shared noise a sum is not made twice"
 # An AUROC whose 95% interval is wider than this is not printed.
 WIDEST_INTERVAL = 0.3
-# How far off the intercept is expected to be, in logits. A correction that is mostly noise is shrunk toward none.
-_INTERCEPT_PRIOR = 0.7
 _DRAWS = 4000
+# Patients have unequal numbers of samples, which raises the sampling variance by about this factor.
+_UNEVEN = 1.5
+# What the order within the bands adds to the AUROC is estimated, with this relative error.
+_ESTIMATE_ERROR = 0.35
 
 
-def intercept_correction(residuals: np.ndarray, noise: float) -> float:
-    """One Newton step from the mean residuals, each of which has standard deviation `noise`."""
-    slope, curvature = residuals[0], max(residuals[1] / SLOPE_GAIN, noise / SLOPE_GAIN, 0.01)
-    return float(np.clip(slope * curvature / (curvature**2 + (noise / _INTERCEPT_PRIOR) ** 2), -3, 3))
+def without_figures(why: str) -> dict[str, Any]:
+    return {"exact": False, "auroc": None, "note": why}
 
 
 def from_bins(bins: np.ndarray, noise: float, patients: float, event_rate: float) -> dict[str, Any]:
     """Test metrics from the mean bins. The interval covers both the noise and the sampling of about `patients`."""
     bins = bins.reshape(2, BIN_COUNT)
     draws = _draws(bins, noise, patients)
-    low, high = _interval(auroc_of_bins(draws))
+    low, high = _auroc_interval(bins, draws)
     if high - low > WIDEST_INTERVAL or bins.sum(axis=1).min() <= 3 * noise * BIN_COUNT**0.5:
-        return {"exact": False, "auroc": None, "note": TOO_FEW}
+        return without_figures(TOO_FEW)
     mass = bins.clip(min=0)
     flagged = mass[:, ::-1].cumsum(axis=1) / mass.sum(axis=1, keepdims=True)
     edges = expit(BIN_EDGES + logit(event_rate))
@@ -38,7 +39,7 @@ def from_bins(bins: np.ndarray, noise: float, patients: float, event_rate: float
     return {
         "exact": False,
         "threshold": event_rate,
-        "auroc": float(auroc_of_bins(bins).clip(0, 1)),
+        "auroc": float((auroc_of_bins(bins) + _within_bands(bins, auroc_of_bins(bins))).clip(0, 1)),
         "auroc_interval": [max(low, 0.0), min(high, 1.0)],
         **{name: metrics.defined(value) for name, value in found.items()},
         **{f"{name}_interval": _interval(values) for name, values in drawn.items() if np.isfinite(found[name])},
@@ -56,13 +57,37 @@ def forecast(plan: Plan, *, patients: int, sites: int, test_share: float, event_
     edges = np.array([-np.inf, *BIN_EDGES, np.inf])
     bins = np.diff(ndtr(edges / gap + np.array([[gap / 2], [-gap / 2]]))) * [[1 - event_rate], [event_rate]]
     tested = max(patients * test_share, 1)
-    low, high = _interval(auroc_of_bins(_draws(bins, plan[BINS].noise * sites**0.5 / tested, tested)))
+    low, high = _auroc_interval(
+        bins, _draws(bins, plan[BINS].noise * plan.noise_factor(np.ones(sites)) / tested, tested)
+    )
     return min(high - low, 1.0)
+
+
+def _auroc_interval(bins: np.ndarray, draws: np.ndarray) -> list[float]:
+    banded = auroc_of_bins(draws)
+    return _interval(banded + _within_bands(bins, banded) * np.random.default_rng(1).normal(1, _ESTIMATE_ERROR, _DRAWS))
+
+
+def _within_bands(bins: np.ndarray, banded: np.ndarray) -> np.ndarray:
+    """What ties within a band take from an AUROC, if the two outcomes' scores are normal and equally spread.
+
+    For each distance between the two, the bands are cut where they hold the shares of samples that `bins` shows.
+    """
+    mass = bins.clip(min=0) + 1e-9
+    rates, below = mass.sum(axis=1) / mass.sum(), mass.sum(axis=0).cumsum()[:-1] / mass.sum()
+    gaps, scores = np.linspace(0, 6, 61), np.linspace(-5, 11, 321)
+    ranked = []
+    for gap in gaps:
+        means = np.array([[0], [gap]])
+        cuts = np.interp(below, rates @ ndtr(scores - means), scores)
+        ranked.append(auroc_of_bins(np.diff(ndtr(cuts - means), prepend=0, append=1)))
+    lost = np.interp(np.maximum(banded, 1 - banded), ranked, ndtr(gaps / 2**0.5) - ranked)
+    return np.sign(banded - 0.5) * lost
 
 
 def _draws(bins: np.ndarray, noise: float, patients: float) -> np.ndarray:
     mass = bins.clip(min=0)
-    spread = np.sqrt(noise**2 + mass * mass.sum() / max(patients, 1))
+    spread = np.sqrt(noise**2 + _UNEVEN * mass * mass.sum() / max(patients, 1))
     return np.random.default_rng(0).normal(bins, spread, (_DRAWS, *bins.shape))
 
 

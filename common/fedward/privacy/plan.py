@@ -21,7 +21,9 @@ BINS = "bins"
 
 # Under a temporal split the same patients are trained on and tested, so evaluation takes a part of one budget.
 _TEMPORAL_EVALUATION_SHARE = 0.15
-# A patient's gradient spreads over about this many directions. It sets where weights turn from size squared to size.
+# Newton steps of the calibration. One does not reach an intercept or a slope that is far off.
+_CALIBRATION_STEPS = 2
+# A patient's gradient spreads over about this many directions. It sets how many patients the noise is worth.
 _GRADIENT_DIRECTIONS = 30
 # Noise is searched on a lattice with this ratio, so every machine arrives at the same plan.
 _LATTICE = 1.001
@@ -43,6 +45,8 @@ class Plan:
     # Randomised labels reach only the study's sites. They are charged to the label site, beside the study's epsilon.
     labels: Mechanism | None = None
     aggregation: Mapping[str, str] = field(default_factory=dict)  # by block
+    # How many sites' noise makes up a mechanism's. Above 1, only their sum is private. Sizes are never shared.
+    shares: int = 1
 
     def __getitem__(self, name: str) -> Mechanism:
         return {mechanism.name: mechanism for mechanism in self.mechanisms}[name]
@@ -59,6 +63,12 @@ class Plan:
         """A site's size for dividing and weighting. A count below its own noise says only that the site is small."""
         return max(noised, self[size_of(block)].noise, 1.0)
 
+    def share_of(self, mechanism: Mechanism, *, rounding: float) -> Mechanism:
+        """What one site draws. `rounding` is the most that the grid adds to a patient's reach, as a part of it."""
+        if self.shares == 1:  # the site's part is private before it is rounded
+            return mechanism
+        return replace(mechanism, noise=mechanism.noise * (1 + rounding) / math.sqrt(self.shares))
+
     def run_noise(self, block: str) -> float:
         """The noise in a site's summed gradient when all steps are averaged, in clip bounds."""
         m = self[training_of(block)]
@@ -68,16 +78,34 @@ class Plan:
         """Weights that sum to 1. By default inverse variance: by size without noise, nearer size squared with it."""
         n = np.array([self.size(block, size) for size in sizes])
         precision = n**2 / (n / _GRADIENT_DIRECTIONS + self.run_noise(block) ** 2)
-        chosen = {"size": n, "sum": np.ones_like(n)}.get(self.aggregation.get(block, ""), precision)
+        aggregation = self.aggregation.get(block, "") if self.shares == 1 else "size"  # every patient counts alike
+        chosen = {"size": n, "sum": np.ones_like(n)}.get(aggregation, precision)
         return chosen / chosen.sum()
 
     def per_patient(self, block: str, sizes: Sequence[float]) -> np.ndarray:
         """The factor that turns each site's sum over patients into its part of the weighted mean."""
         return self.weights(block, sizes) / [self.size(block, size) for size in sizes]
 
+    def noise_factor(self, per_patient: np.ndarray) -> float:
+        """The factor on a mechanism's noise in a sum of sites' parts that have these factors."""
+        return float(np.linalg.norm(per_patient)) / math.sqrt(self.shares)
 
-def make_plan(study: Study, rounds: int | None = None) -> Plan:
-    """Share the study's epsilon among everything that a run makes public."""
+    def unweighted(self, block: str, sizes: Sequence[float]) -> float:
+        """The number of patients whose plain mean would be as precise as the weighted one, noise apart."""
+        return 1 / float(self.weights(block, sizes) @ self.per_patient(block, sizes))
+
+    def worth(self, block: str, sizes: Sequence[float]) -> float:
+        """About how many patients would teach a block as much without noise as these sites do with it."""
+        noise = self.noise_factor(self.per_patient(block, sizes)) * self.run_noise(block)
+        return 1 / (1 / self.unweighted(block, sizes) + _GRADIENT_DIRECTIONS * noise**2)
+
+
+def make_plan(study: Study, rounds: int | None = None, *, sites: int = 1) -> Plan:
+    """Share the study's epsilon among everything that a run makes public.
+
+    Only shared noise depends on the `sites` of the roster. Its shares are sized for a quorum less one: a sum may have
+    no more sites than a quorum, and each of them knows its own share.
+    """
     rounds = study.training.rounds if rounds is None else rounds
     if not 1 <= rounds <= study.training.max_rounds:
         raise Refusal(f"The study allows 1 to {study.training.max_rounds} rounds (training.max_rounds), not {rounds}.")
@@ -92,7 +120,7 @@ def make_plan(study: Study, rounds: int | None = None) -> Plan:
         parts[FUSION] = study.fusion.share
         labels = Mechanism(name=LABELS, patients=train, pure_epsilon=privacy.epsilon and study.labels.epsilon)
 
-    shares = {Mechanism(name=RESIDUALS, patients=train): privacy.calibration_share}
+    shares = {Mechanism(name=RESIDUALS, patients=train, releases=_CALIBRATION_STEPS): privacy.calibration_share}
     for block, training in study.blocks().items():
         steps = Mechanism(
             name=training_of(block),
@@ -111,7 +139,8 @@ def make_plan(study: Study, rounds: int | None = None) -> Plan:
     if breaches(study):
         noised = [replace(m, bounded=False) for m in noised]
     aggregation = {block: training.aggregation for block, training in study.blocks().items()}
-    return Plan(rounds, privacy.delta, tuple(noised), labels, aggregation)
+    sharing = max(1, study.federation.quorum_of(sites) - 1) if privacy.noise == "shared" else 1
+    return Plan(rounds, privacy.delta, tuple(noised), labels, aggregation, sharing)
 
 
 @lru_cache(maxsize=64)

@@ -7,6 +7,11 @@ from fedward.privacy.breaches import breaches
 from fedward.privacy.plan import Plan
 from fedward.study.schema import Study, VerticalStudy
 
+SHARED_NOISE = (
+    "The sites share the noise, so only their encrypted sum is private. That rests on the other sites adding their "
+    "shares and keeping them secret, and on the server following the protocol and not colluding with the key holder."
+)
+
 
 def statement(study: Study, plan: Plan) -> dict[str, Any]:
     """The `privacy` part of summary.json. An epsilon is None where there is no bound."""
@@ -15,6 +20,7 @@ def statement(study: Study, plan: Plan) -> dict[str, Any]:
         "delta": plan.delta,
         "unit": study.privacy.unit,
         "rounds": plan.rounds,
+        "noise": study.privacy.noise,
         "releases": [
             {
                 "name": m.name,
@@ -63,7 +69,7 @@ def in_words(privacy: dict[str, Any]) -> str:
     return (
         f"Epsilon {privacy['epsilon']:.2f} at delta {privacy['delta']:g}, per {privacy['unit']}, covers the model, "
         f"all {privacy['rounds']} rounds and every noised statistic."
-    )
+    ) + f" {SHARED_NOISE}" * (privacy.get("noise") == "shared")
 
 
 def as_text(privacy: dict[str, Any]) -> str:

@@ -1,43 +1,69 @@
 """The noised statistics of a run: a site's size, its residuals and its score bins. One patient adds at most 1."""
 
+import math
+from collections.abc import Sequence
+
 import numpy as np
 from scipy.special import expit, logit
 
 from fedward.data.samples import Samples
 from fedward.privacy.accounting import Mechanism
 from fedward.privacy.noise import add_noise
+from fedward.privacy.plan import BINS, Plan
+from fedward.study.schema import Study
 
-# Three times p(1 - p) is as much as fits beside y - p in a vector of length 1.
-SLOPE_GAIN = 3.0
+# A typical patient's residuals are far shorter than the bound. This lifts them above the noise, and clips a few.
+_RESIDUAL_GAIN = 2.5
+# The curvature needs less precision than the gradient.
+CURVATURE_GAIN = 0.7
+RESIDUAL_COUNT = 5
 # Edges of the score bins, as logits around the study's event rate. Few bins, since each one gets the whole noise.
 BIN_EDGES = np.array([-0.75, 0.0, 0.75])
 BIN_COUNT = len(BIN_EDGES) + 1
+# The standard deviation of what one patient adds to one value, and the largest factor on `samples_per_patient`.
+_SPREAD = 0.4
+_MOST_ROOM = 16
+
+
+def counted_samples(study: Study, plan: Plan, name: str, block: str, sizes: Sequence[float]) -> float:
+    """How many of a patient's samples count in full in the residuals or the bins.
+
+    Weighting patients down biases a statistic, and a higher limit adds noise to it. So the limit rises with the study's
+    size, for as long as the noise stays below the sampling error. Any limit keeps the bound on one patient.
+    """
+    patients = study.split.test / (1 - study.split.test) if name == BINS else 1  # for each training patient
+    sampling = _SPREAD * math.sqrt(patients / plan.unweighted(block, sizes))
+    noise = plan[name].noise * plan.noise_factor(plan.per_patient(block, sizes))
+    return study.privacy.samples_per_patient * max(1, sampling / max(noise, sampling / _MOST_ROOM))
 
 
 def noised_size(samples: Samples, mechanism: Mechanism) -> np.ndarray:
     return add_noise(np.array([samples.keys["patient_id"].nunique()]), mechanism, bound=1)
 
 
-def noised_residuals(samples: Samples, logits: np.ndarray, mechanism: Mechanism, *, per_patient: int) -> np.ndarray:
-    """The slope and curvature of the likelihood in the intercept."""
-    risk = expit(logits)
-    rows = np.column_stack([samples.label - risk, SLOPE_GAIN * risk * (1 - risk)])
+def noised_residuals(
+    samples: Samples, logits: np.ndarray, mechanism: Mechanism, *, per_patient: float, intercept: float
+) -> np.ndarray:
+    """The likelihood's gradient in the intercept and in a factor on the logits, and its three curvatures."""
+    risk, powers = expit(logits + intercept), np.vander(logits, 3, increasing=True)
+    gradient, curvature = (samples.label - risk)[:, None], (CURVATURE_GAIN * risk * (1 - risk))[:, None]
+    rows = _RESIDUAL_GAIN * np.hstack([gradient * powers[:, :2], curvature * powers])
     return add_noise(bounded_sum(rows, samples.patients(), per_patient), mechanism, bound=1)
 
 
 def noised_bins(
-    samples: Samples, logits: np.ndarray, mechanism: Mechanism, *, per_patient: int, event_rate: float
+    samples: Samples, logits: np.ndarray, mechanism: Mechanism, *, per_patient: float, event_rate: float
 ) -> np.ndarray:
     """Samples in each score bin: first those without the event, then those with it."""
     cell = samples.label * BIN_COUNT + np.searchsorted(BIN_EDGES + logit(event_rate), logits, side="right")
     return add_noise(bounded_sum(np.eye(2 * BIN_COUNT)[cell], samples.patients(), per_patient), mechanism, bound=1)
 
 
-def bounded_sum(rows: np.ndarray, patient: np.ndarray, per_patient: int) -> np.ndarray:
+def bounded_sum(rows: np.ndarray, patient: np.ndarray, per_patient: float) -> np.ndarray:
     """Sum rows so that no patient adds a vector longer than 1.
 
-    A patient's weight depends on their number of rows and not on their outcome, so rates stay unbiased. Rows are no
-    longer than 1 as they come; the clip makes sure.
+    A patient's weight depends on their number of rows and not on their outcome, so rates stay unbiased unless
+    the clip acts. It never does on rows no longer than 1.
     """
     counts = np.bincount(patient)
     totals = np.zeros((len(counts), rows.shape[1]))

@@ -53,6 +53,10 @@ class Charter:
         digest = hashlib.sha256(self.text.encode()).hexdigest()
         return "-".join(digest[start : start + 8] for start in range(0, len(digest), 8))
 
+    def key_purpose(self, run: str, use: str, screening: str) -> tuple[str, ...]:
+        """What a key holder signs with its public key."""
+        return self.fingerprint, run, "key", use, screening
+
     def sites_of(self, block: str) -> list[str]:
         """The sites that train a block, in the roster's order."""
         if self.study.kind == "horizontal":

@@ -1,5 +1,6 @@
 """The study file. Everything that a site needs to work out its own noise is here."""
 
+import math
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
@@ -20,10 +21,12 @@ class Privacy(Settings):
     epsilon: float | None = Field(3.0, ge=0.01, le=100)
     delta: float = Field(1e-5, ge=1e-10, le=1e-3)
     unit: str = Field("patient", max_length=40)
+    # `shared` divides one site's worth of noise among the sites, so that only their encrypted sum is private.
+    noise: Literal["local", "shared"] = "local"
     # How many of a patient's samples count in full in calibration and in the noised evaluation.
     samples_per_patient: int = Field(4, ge=1)
-    size_share: float = Field(0.03, gt=0, le=0.3)
-    calibration_share: float = Field(0.1, gt=0, le=0.3)
+    size_share: float = Field(0.02, gt=0, le=0.3)
+    calibration_share: float = Field(0.12, gt=0, le=0.3)
     # A fixed noise multiplier for training, in place of the one that `epsilon` gives. The cost is then what it is.
     sigma: float | None = Field(None, ge=0.25, le=1000)
     # `update` noises a site's summed gradient once a round, in place of each step's.
@@ -71,6 +74,9 @@ class Federation(Settings):
     # In a `ring`, the encrypted sum is sealed from site to site. In a `star`, the server adds.
     topology: Literal["star", "ring"] = "star"
 
+    def quorum_of(self, sites: int) -> int:
+        return math.ceil(self.quorum * sites - 1e-9)
+
 
 class Network(Settings):
     width: int = Field(128, ge=4, le=1024)
@@ -83,9 +89,11 @@ class Network(Settings):
     join: Literal["cross_attention", "concatenation"] = "cross_attention"
     linear_path: bool = True
     # The forward LSTM's state at the index visit goes straight to the output too.
-    memory_path: bool = False
+    memory_path: bool = True
     # The factor on the dual-stream logit. 0 leaves logistic regression.
     deep_weight: float = Field(0.1, ge=0)
+    # A run trains the deep path only if its noised sums are worth this many patients without noise.
+    deep_patients: int = Field(1000, ge=0)
 
     @model_validator(mode="after")
     def _usable(self) -> Self:
@@ -107,7 +115,7 @@ class _Study(Settings):
     split: Split = Split()
     federation: Federation = Federation()
     augmentation: Augmentation = Augmentation()
-    # Whether the training residuals correct the intercept after the last round.
+    # Whether the training residuals correct the intercept and the slope after the last round.
     recalibrate: bool = True
     threshold: Literal["event_rate", "youden"] | Annotated[float, Field(gt=0, lt=1)] = "event_rate"
 
@@ -144,6 +152,31 @@ class HorizontalStudy(Cohort, _Study):
     def blocks(self) -> dict[str, Training]:
         return {PREDICTOR: self.training}
 
+    def without_deep_path(self) -> Self:
+        """The study as a small run trains it. One with no linear path stays as it is."""
+        if not self.model.linear_path:
+            return self
+        return self.model_copy(update={"model": self.model.model_copy(update={"deep_weight": 0.0})})
+
+    @model_validator(mode="after")
+    def _shared_noise_has_one_plain_sum(self) -> Self:
+        """A share of the noise protects nothing until it is added to the others, so nothing may be done with it."""
+        training, federation = self.training, self.federation
+        needs = {
+            "training.local_steps: 1": training.local_steps == 1,
+            "training.local_epochs: null": training.local_epochs is None,
+            "training.optimiser: sgd": training.optimiser == "sgd",
+            "training.schedule: constant": training.schedule == "constant",
+            "training.weight_decay: 0": not training.weight_decay,
+            "a number as training.clip": training.clip is not None,
+            "training.aggregation: precision or size": training.aggregation != "sum",
+            "federation.participation: 1": federation.participation == 1,
+            "federation.topology: star": federation.topology == "star",
+        }
+        if self.privacy.noise == "shared" and (unmet := [need for need, met in needs.items() if not met]):
+            raise ValueError(f"privacy.noise: shared needs {' and '.join(unmet)}")
+        return self
+
     @model_validator(mode="after")
     def _augments_windows(self) -> Self:
         if self.augmentation.method == "smotetomek":
@@ -179,6 +212,8 @@ class VerticalStudy(Modalities, _Study):
             raise ValueError(f"sites: exactly one site must hold '{LABELS}'")
         if self.split.by != "patient":
             raise ValueError("split.by: a vertical study splits by patient")
+        if self.privacy.noise == "shared":
+            raise ValueError("privacy.noise: shared is for horizontal studies")
         if self.split.validation:
             raise ValueError("split.validation: a vertical study has no validation set")
         if self.augmentation.method == "proxiwganp":

@@ -15,28 +15,28 @@ class Adversarial(Settings):
 
 
 class Training(Settings):
-    rounds: int = Field(30, ge=1)
+    rounds: int = Field(20, ge=1)
     max_rounds: int = Field(100, ge=1, le=10_000)
     local_steps: int = Field(1, ge=1, le=10_000)
-    sample_rate: float = Field(0.5, ge=0.001, le=1)
+    sample_rate: float = Field(1.0, ge=0.001, le=1)
     # Whole passes over the site's samples in shuffled batches, in place of `local_steps` and `sample_rate`.
     local_epochs: int | None = Field(None, ge=1, le=1000)
     batch_size: int = Field(16, ge=2)
-    clip: float | None = Field(2.0, gt=0)
+    clip: float | None = Field(0.5, gt=0)
     clip_per: Literal["patient", "sample"] = "patient"
     optimiser: Literal["sgd", "adam", "adamw"] = "sgd"
-    learning_rate: float = Field(0.25, gt=0)
+    learning_rate: float = Field(3.0, gt=0)
     schedule: Literal["constant", "cosine"] = "constant"
     weight_decay: float = Field(0, ge=0, le=1)
     # FedProx: how hard each local step is pulled back to the round's weights.
     proximal_mu: float = Field(0, ge=0)
     # How sites' updates combine: a mean weighted by inverse variance or by size, or their plain sum.
     aggregation: Literal["precision", "size", "sum"] = "precision"
-    momentum: float = Field(0.5, ge=0, lt=1)
+    momentum: float = Field(0.65, ge=0, lt=1)
     # The model is the mean of the checkpoints of this last part of the rounds.
-    averaging: float = Field(0.25, ge=0, le=1)
+    averaging: float = Field(0.2, ge=0, le=1)
     # The most that noise may move each weight over the run, as a standard deviation. Steps are shortened to fit.
-    tolerated_noise: float | None = Field(0.15, gt=0)
+    tolerated_noise: float | None = Field(0.11, gt=0)
     loss: Literal["cross_entropy", "focal"] = "cross_entropy"
     focal_alpha: float = Field(0.25, gt=0, lt=1)
     focal_gamma: float = Field(2.0, ge=0)

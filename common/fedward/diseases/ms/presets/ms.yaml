@@ -36,6 +36,5 @@ features:
   days_since_visit: {derive: interval, centre: 180, scale: 0.7, log: true}
   edss_change: {derive: change, of: edss, centre: 0, scale: 0.7}
 
-model: {memory_path: true}
 privacy: {epsilon: 3}
 training: {pgd: {steps: 8}}

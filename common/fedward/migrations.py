@@ -1,0 +1,33 @@
+"""From each stored format's earlier versions to today's. A file is migrated as it is read, and is not rewritten."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+Fields = dict[str, Any]
+
+
+def _study_1(fields: Fields) -> Fields:
+    """A stored study names every key that it knew. The keys that came later get the values that leave it as it was."""
+    study: Any = fields.get("study")
+    with suppress(LookupError, TypeError, AttributeError):  # a damaged study gets its message when it is parsed
+        if study["kind"] == "horizontal":
+            study["model"] |= {"memory_path": False, "deep_patients": 0}
+        else:
+            study["fusion"]["modality_gain"] = 1.0
+            for modality in study["modalities"].values():
+                if modality["kind"] == "image":
+                    modality["precision"] = "float32"
+    return fields
+
+
+def _checkpoint_1(fields: Fields) -> Fields:
+    return fields | {"opening": {}, "abandoned": []}
+
+
+# By kind of record: the step from version 1 to 2, and so on. A kind that is not here is at version 1.
+MIGRATIONS: dict[str, tuple[Callable[[Fields], Fields], ...]] = {
+    "charter": (_study_1,),
+    "model": (_study_1,),
+    "checkpoint": (_checkpoint_1,),
+}
