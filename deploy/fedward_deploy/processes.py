@@ -18,6 +18,8 @@ _MODULES = (
     "fedward_server.cli",
     "fedward.evaluation.local",
     "matplotlib.backends.backend_svg",
+    "pyarrow.dataset",
+    "pyarrow.pandas_compat",
     "pyarrow.parquet",
 )
 _CHORES = "fedward_deploy.chores"

@@ -28,6 +28,8 @@ _ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     "MALLOC_ARENA_MAX": "2",  # or each of gRPC's threads keeps its own freed messages
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),  # this and the next keep a step's memory, so that it is paged in once
+    "MALLOC_TRIM_THRESHOLD_": str(2**27),
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # or a library that asks for a GPU as it is imported keeps it from children
     "no_grpc_proxy": "127.0.0.1",
 }
