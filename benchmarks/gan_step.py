@@ -1,8 +1,9 @@
 """One turn of ProxiWGANP (five steps of the critic, one of the generator), beside a plain PyTorch WGAN-GP.
 
 The peer has the same sizes and weights in `nn.TransformerEncoder`, with a padding mask, and is checked to give the same
-outputs. It scores real and synthetic windows in one pass and uses fused Adam. Only the gradient penalty runs on the
-math attention kernel, as the fused one has no second derivative. It leaves out the proximity term, which ours pays for.
+outputs. It scores real and synthetic windows in one pass, and uses fused Adam and the fast path for inference. Only
+the gradient penalty runs on the math attention kernel, as the fused one has no second derivative. It leaves out the
+proximity term, which ours pays for.
 
 Small: batches of 16 windows. Large: of 64, as in `ms-paper`. Each turn draws new batches, the same for both.
 """
@@ -38,7 +39,7 @@ class Plain(nn.Module):
 
 def plain_turn(study, windows, label):
     settings, start = study.augmentation, ProxiWGANP(windows, label, study.augmentation, study.model)
-    generator, critic = Plain(start.generator, study.model), Plain(start.critic, study.model)
+    generator, critic = Plain(start.generator, study.model).eval(), Plain(start.critic, study.model)
     for plain, ours in ((generator, start.generator), (critic, start.critic)):
         expected = ours(start.x, Layout(start.real, windows.device), start.y)
         torch.testing.assert_close(plain(start.x, start.real, start.y), expected)

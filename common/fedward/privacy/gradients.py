@@ -21,9 +21,9 @@ from fedward.privacy.tape import Batch, Call, record
 # Their samplers add over every position between the first and last dimension, which is what regrouping relies on.
 _SAMPLED_AS = {nn.Linear: nn.Linear, Feedback: nn.Linear, Transposed: nn.Linear, nn.LayerNorm: nn.LayerNorm}
 # A sum in single precision has at most this many terms. It is then wrong by at most `_SLACK` times the sum of their
-# lengths, in any order of addition; the 32 covers the weighting, and Gram matrices in double precision.
+# lengths, in any order of addition; the 256 covers the weighting, and Gram matrices in double precision.
 _TERMS = 1024
-_SLACK = (_TERMS + 32) * 2.0**-24
+_SLACK = (_TERMS + 256) * 2.0**-24
 # With more empty places than this, a second table costs less.
 _EMPTY_PLACES = 128
 
@@ -33,7 +33,8 @@ class PatientGradients:
 
     Outer products that nearly cancel have a short sum, but leave rounding errors in proportion to their own lengths.
     So each length has a margin in proportion to those. Every linear layer adds to it, whether its gradients are formed
-    or not: that choice depends on the other patients, and a patient's weight must not.
+    or not: that choice depends on the other patients, and a patient's weight must not. As in any floating-point sum,
+    one patient can still change how the others' terms are rounded.
     """
 
     def __init__(self, model: nn.Module, batches: Iterable[Batch], patients: int) -> None:
@@ -77,11 +78,10 @@ class PatientGradients:
         finite = self.lengths.isfinite()
         everyone = bool(finite.all())
         for parameter, gradient in self._formed.items():
-            sums[parameter] += (weights @ gradient if everyone else weights[finite] @ gradient[finite]).view_as(
-                parameter
-            )
+            part = weights @ gradient if everyone else weights[finite] @ gradient[finite]
+            sums[parameter] += part.view_as(parameter)
         for parameter, call in self._factored.items():
-            owner, activation, backprop = call if everyone else (part[finite[call.owner]] for part in call)
+            owner, activation, backprop = call if everyone else (each[finite[call.owner]] for each in call)
             for start in range(0, len(owner), _TERMS):
                 some = slice(start, start + _TERMS)
                 sums[parameter] += (backprop[some] * weights[owner[some], None]).T @ activation[some]

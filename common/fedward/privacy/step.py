@@ -104,7 +104,7 @@ def clipped_sum(model: Block, samples: Samples, objective: Objective, *, clip: f
 
     All of a patient's samples and adversarial copies share one gradient. One that is not finite counts as zero.
     """
-    parameters = list(model.parameters())
+    parameters = list[Tensor](model.parameters())
     sizes = [parameter.numel() for parameter in parameters]
     total = parameters[0].new_zeros(sum(sizes), dtype=torch.float64)
     sums = {parameter: part.view_as(parameter) for parameter, part in zip(parameters, total.split(sizes), strict=True)}
@@ -113,7 +113,7 @@ def clipped_sum(model: Block, samples: Samples, objective: Objective, *, clip: f
         batches = [(owner[source], loss) for source, loss in _losses(model, samples, rows, objective)]
         gradients = PatientGradients(model.train(), batches, int(patient[-1]) + 1)
         gradients.add_to(sums, (clip * (1 - _ROUNDING) / gradients.lengths).clamp(max=1))
-        del gradients
+        del gradients  # before the next chunk's are made
     return total.cpu().numpy()
 
 
