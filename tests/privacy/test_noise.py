@@ -43,7 +43,7 @@ def test_each_statistic_has_the_planned_noise(count):
     samples, logits = patients(count, 1), np.zeros(count)
     for draw in (
         lambda: statistics.noised_size(samples, MECHANISM),
-        lambda: statistics.noised_residuals(samples, logits, MECHANISM, per_patient=4),
+        lambda: statistics.noised_residuals(samples, logits, MECHANISM, per_patient=4, intercept=0),
         lambda: statistics.noised_bins(samples, logits, MECHANISM, per_patient=4, event_rate=0.2),
     ):
         assert np.std([draw() for _ in range(600)], axis=0) == pytest.approx(3, rel=0.18)

@@ -105,7 +105,7 @@ def test_one_patient_moves_each_statistic_by_at_most_one(count, logit, per_patie
     logits = np.array([0.3, -2, 1, *[logit] * count])
     for statistic in (
         lambda s: statistics.noised_size(s, NO_NOISE),
-        lambda s: statistics.noised_residuals(s, logits[: len(s)], NO_NOISE, per_patient=per_patient),
+        lambda s: statistics.noised_residuals(s, logits[: len(s)], NO_NOISE, per_patient=per_patient, intercept=0),
         lambda s: statistics.noised_bins(s, logits[: len(s)], NO_NOISE, per_patient=per_patient, event_rate=0.2),
     ):
         assert np.linalg.norm(statistic(samples) - statistic(samples.without(["z"]))) <= 1 + 1e-12
