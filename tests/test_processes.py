@@ -1,15 +1,19 @@
 """Real processes: what is left when one is stopped, and that the same command carries on."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
+from contextlib import closing, suppress
 from pathlib import Path
 
 import psutil
 import pytest
 
+from fedward.errors import FedwardError
 from fedward.files import exclusive
+from fedward_deploy.warm import Job, Warm
 from fedward_server.audit import AuditLog
 from harness import ENVIRONMENT, SMALL_MS, Network, cli, command, ms_data, summary
 
@@ -56,6 +60,44 @@ def test_a_stopped_simulation_leaves_no_process_and_the_same_command_carries_on(
     events = AuditLog(out / "server").events(summary(out)["run"])
     assert [event["round"] for event in events if "blocks" in event] == list(range(1, ROUNDS + 1))
     assert (out / "model" / "model.json").exists()
+
+
+def test_a_script_with_no_main_guard_simulates_once_and_is_left_as_it_was(tmp_path):
+    script = f"""
+import os, sys, psutil
+from fedward_deploy import api
+from fedward.study.load import load_study
+import fedward_proto
+print("The script starts.")
+before = dict(os.environ)
+api.simulate(load_study("ms", {SMALL_MS}), "{ms_data(tmp_path, 30).name}", "out", sites=2)
+assert os.environ == before and "torch" not in sys.modules and not psutil.Process().children()
+"""
+    (tmp_path / "script.py").write_text(script)
+    shown = subprocess.check_output([sys.executable, "script.py"], cwd=tmp_path, env=ENVIRONMENT, text=True)
+    assert shown.count("The script starts.") == shown.count("Round 2/2") == 1
+    assert summary(tmp_path / "out")["rounds_completed"] == 2
+
+
+def test_forked_jobs_draw_their_own_numbers_and_end_with_the_first_or_with_the_warm_process(tmp_path, monkeypatch):
+    (tmp_path / "draw.py").write_text("import numpy; print(numpy.random.random()); raise SystemExit(3)")
+    (tmp_path / "linger.py").write_text("import time; time.sleep(600)")
+    (tmp_path / "orphan.py").write_text(
+        "import os, time; print(os.getpid()); os.kill(os.getppid(), 9); time.sleep(600)"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    before, draw = set(psutil.Process().children(recursive=True)), Job("draw", [], str(tmp_path / "draws"))
+    with closing(Warm(["numpy.random", "a_module_that_is_missing"])) as warm:
+        assert [warm.run([Job("linger", []), draw]) for _ in range(2)] == [(draw, 3)] * 2
+        assert len(set((tmp_path / "draws").read_text().split())) == 2
+        assert len(set(psutil.Process().children(recursive=True)) - before) == 1
+        with pytest.raises(FedwardError, match="were stopped"):
+            warm.run([Job("orphan", [], str(tmp_path / "pid"))])
+    with suppress(psutil.NoSuchProcess):
+        orphan = [psutil.Process(int((tmp_path / "pid").read_text()))]
+        for _ in range(120):
+            psutil.wait_procs(alive(orphan), timeout=0.5)
+        assert not alive(orphan)
 
 
 @pytest.mark.parametrize("program", ["fedward-server", "fedward-client", "fedward"])

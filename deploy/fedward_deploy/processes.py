@@ -40,12 +40,12 @@ def warmed(study: Study, *, keep: bool) -> Iterator[Warm]:
 def fetch(warm: Warm, study: Study) -> None:
     """Fill the cache of public assets. If that fails, enrolment tries again and says why."""
     if isinstance(study, VerticalStudy) and any(m.kind in ("text", "image") for m in study.modalities.values()):
-        warm.run([Job(_CHORES, ["fetch", study.model_dump_json()], os.devnull, os.cpu_count() or 1)])
+        warm.run([Job(_CHORES, ["fetch", study.model_dump_json()], os.devnull, _threads(1))])
 
 
 def run_network(warm: Warm, server: Path, arguments: Sequence[str], sites: Sequence[Path], *, quiet: bool) -> None:
     """Run a server, and a client for each site, until the server ends. If `quiet`, its output goes to a file."""
-    threads, log = max(1, (os.cpu_count() or 1) // len(sites)), str(server / "server.log") if quiet else None
+    threads, log = _threads(len(sites)), str(server / "server.log") if quiet else None
     coordinator = Job("fedward_server", [*arguments, "--dir", str(server), "--exit-with-input"], log, threads)
     clients = [Job("fedward_client", ["run", "--stay", "--dir", str(s)], str(s / "site.log"), threads) for s in sites]
     ended, status = warm.run([coordinator, *clients])
@@ -62,6 +62,12 @@ def publish(warm: Warm, study: Study, out: Path) -> None:
     _, status = warm.run([Job(_CHORES, ["publish", study.name, str(out.absolute())])])
     if status:
         raise FedwardError(f"The results could not be written to {out}. The same command carries on.")
+
+
+def _threads(processes: int) -> int:
+    """An even share of the cores, and no more than the user's OMP_NUM_THREADS."""
+    share, asked = (os.cpu_count() or 1) // processes, os.environ.get("OMP_NUM_THREADS", "")
+    return max(1, min(share, int(asked)) if asked.isdecimal() else share)
 
 
 @cache

@@ -26,6 +26,7 @@ from fedward.errors import FedwardError
 
 _ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
+    "OMP_WAIT_POLICY": "PASSIVE",  # threads that spin make a step many times slower on a busy machine
     "OPENBLAS_NUM_THREADS": "1",
     "MALLOC_ARENA_MAX": "2",  # or each of gRPC's threads keeps its own freed messages
     "MALLOC_MMAP_THRESHOLD_": str(2**25),  # this and the next keep a step's memory, so that it is paged in once
