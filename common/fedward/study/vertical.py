@@ -46,14 +46,14 @@ class EncoderTraining(Training):
 
 
 class FusionTraining(EncoderTraining):
-    """A wide clip: one that cuts the gradients of confident mistakes makes every risk too confident."""
+    """A narrower clip cuts confident mistakes short, and risks get too confident. A wider one slows the gates."""
 
     rounds: int = Field(10, ge=1)
-    clip: float | None = Field(2.0, gt=0)
-    learning_rate: float = Field(0.25, gt=0)
+    clip: float | None = Field(1.5, gt=0)
+    learning_rate: float = Field(0.5, gt=0)
     momentum: float = Field(0.5, ge=0, lt=1)
     averaging: float = Field(0.25, ge=0, le=1)
-    tolerated_noise: float | None = Field(0.1, gt=0)
+    tolerated_noise: float | None = Field(0.15, gt=0)
 
 
 class Fusion(Settings):
