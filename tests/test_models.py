@@ -158,3 +158,20 @@ def test_fusion_starts_as_the_average_and_gives_a_missing_modality_no_weight():
     other = x.clone()
     other[:25, 1, 1:] = 99
     assert torch.equal(fusion(other), fusion(x))
+
+
+def test_the_lstm_starts_with_the_latest_changes_in_its_state():
+    streams, x = build(load_study("ms"), "predictor").eval().streams, 0.2 * windows([5, 12])
+    changes = x[:, -3:, :-1].diff(dim=1).flip(1).flatten(1)
+    state = streams(x[..., :-1], x[..., -1].sign())[:, -64:]
+    torch.testing.assert_close(state[:, FEATURES : 3 * FEATURES], 0.47 * changes, atol=0.05, rtol=0.05)
+
+
+def test_the_pace_shortens_only_the_streams_gradient_and_changes_no_logit():
+    found = {}
+    for pace in (1, 0.05):
+        model = shaken(build(load_study("ms", [f"model.stream_pace={pace}", "model.dropout=0"]), "predictor"))
+        logits = model.train().requires_grad_()(windows([2, 7, 12]))
+        gradient = torch.cat([part.flatten() for part in torch.autograd.grad(logits.sum(), list(model.parameters()))])
+        found[pace] = logits.detach(), gradient / torch.tensor(model.paces(), dtype=torch.float32)
+    torch.testing.assert_close(found[0.05], found[1], atol=1e-4, rtol=1e-3)

@@ -151,7 +151,7 @@ def test_in_an_ablated_network_one_patient_moves_the_sum_by_at_most_the_clip(win
 
 
 def test_fedprox_pulls_the_second_step_back_by_mu_times_the_first(windows):
-    base = [*SMALL_MS, "model.dropout=0"]
+    base = [*SMALL_MS, "model.dropout=0", "training.learning_rate=0.25"]
     plain, pulled = load_study("ms", base), load_study("ms", [*base, "training.proximal_mu=2"])
     first, two = update(plain, windows), replace(NO_NOISE, steps=2)
     assert update(pulled, windows, two) - update(plain, windows, two) == pytest.approx(-0.25 * 2 * first, abs=1e-6)

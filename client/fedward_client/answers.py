@@ -48,7 +48,7 @@ from fedward.study.charter import REHEARSAL
 from fedward.study.schema import LABELS, PREDICTOR, VerticalStudy
 from fedward_client import recipes
 from fedward_client.accounts import OPENED
-from fedward_client.parts import send_part, sizes_in
+from fedward_client.parts import Part, sizes_in
 from fedward_client.policy import ledger_run
 from fedward_client.run import SUMS, SiteRun, digest, weights_in
 from fedward_client.scores import write_scores
@@ -107,6 +107,8 @@ def train(run: SiteRun, request: Request) -> Reply:
     objective = Objective(training, run.prior, flips, kl_weight)
     reach = training.learning_rate * (training.clip or 1) * mechanism.steps / mechanism.sample_rate
     clipped = mechanism.bounded and training.optimiser == "sgd"  # or the clip does not bound the steps
+    reach, within_size = reach if clipped else max(reach, 1), clipped and not training.weight_decay
+    part = Part.of(run, request, mechanism.name, length=model.size(), reach=reach, within_size=within_size)
     own_size = plan.size(block, _size(run, block))
     progress, noise_on = (request.round - 1) / mechanism.releases, run.study.privacy.noise_on
 
@@ -114,30 +116,21 @@ def train(run: SiteRun, request: Request) -> Reply:
         own = recipes.augmented(run, samples)
         return local_update(model, own, objective, charged, size=own_size, progress=progress, noise_on=noise_on)
 
-    return send_part(
-        run,
-        request,
-        mechanism.name,
-        draw,
-        length=model.size(),
-        reach=reach if clipped else max(reach, 1),
-        divided_by=own_size,
-        within_size=clipped and not training.weight_decay,
-    )
+    return part.send(draw, divided_by=own_size)
 
 
 def residuals(run: SiteRun, request: Request) -> Reply:
     samples, logits = _scored(run, request, test=False)
     limit = _counted_samples(run, request, RESIDUALS)
     draw = partial(statistics.noised_residuals, samples, logits, per_patient=limit, intercept=request.intercept)
-    return send_part(run, request, RESIDUALS, draw, length=statistics.RESIDUAL_COUNT)
+    return Part.of(run, request, RESIDUALS, length=statistics.RESIDUAL_COUNT).send(draw)
 
 
 def bins(run: SiteRun, request: Request) -> Reply:
     samples, logits = _scored(run, request, test=True)
     limit, rate = _counted_samples(run, request, BINS), run.study.event_rate
     draw = partial(statistics.noised_bins, samples, logits + request.intercept, per_patient=limit, event_rate=rate)
-    return send_part(run, request, BINS, draw, length=2 * statistics.BIN_COUNT)
+    return Part.of(run, request, BINS, length=2 * statistics.BIN_COUNT).send(draw)
 
 
 def exact(run: SiteRun, request: Request) -> Reply:

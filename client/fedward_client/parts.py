@@ -2,6 +2,9 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Self
 
 import numpy as np
 
@@ -27,34 +30,42 @@ def sizes_in(run: SiteRun, request: Request) -> dict[str, float]:
     return dict(sorted(request.sizes.items()))
 
 
-def send_part(
-    run: SiteRun,
-    request: Request,
-    name: str,
-    draw: Callable[[Mechanism], np.ndarray],
-    *,
-    length: int,
-    reach: float = 1.0,
-    divided_by: float = 1.0,
-    within_size: bool = False,
-) -> Reply:
-    """Charge for `draw`, then weight and encrypt it. Every site works out the same grid from the same public sizes.
+@dataclass(frozen=True)
+class Part:
+    """How one release is sent. Make it before anything is charged, so that a bad request costs nothing."""
 
-    `draw` gives a noised sum over patients, `divided_by` a number. A patient adds up to `reach` to that sum. It is
-    `within_size` if nothing but the site's training patients adds to it.
-    """
-    plan, by_site = run.plan(), sizes_in(run, request)
-    sizes, noise = list(by_site.values()), plan[name].noise
-    if plan.shares > 1 and len(sizes) <= plan.shares:
-        raise Refusal("Shared noise needs a quorum of the approved roster.")
-    factors = plan.per_patient(request.block, sizes)
-    own = factors[list(by_site).index(run.identity.name)]
-    patients = np.maximum(sizes, 1) + _TAIL * plan[size_of(request.block)].noise
-    bound = reach * (((factors * patients).max() if within_size else _LARGEST_RATIO) + _TAIL * noise * factors.max())
-    narrow = len(sizes) if length > sums.SLOTS and plan.shares == 1 else None
-    if narrow and 2.0 ** sums.grid_for(bound, narrow) > _NARROW_STEP * reach * noise * plan.noise_factor(factors):
-        narrow = None
-    exponent, encrypt = sums.grid_for(bound, narrow), run.encryptor(request)
-    rounding = 2.0**exponent * math.sqrt(length) / (reach * own)
-    drawn = run.release(name, request, lambda charged: draw(plan.share_of(charged, rounding=rounding)))
-    return encrypt(drawn * (divided_by * own), exponent, narrow)
+    run: SiteRun
+    request: Request
+    name: str
+    factor: float
+    # The most that the grid adds to a patient's reach, as a part of it.
+    rounding: float
+    encrypt: Callable[[np.ndarray], Reply]
+
+    @classmethod
+    def of(
+        cls, run: SiteRun, request: Request, name: str, *, length: int, reach: float = 1.0, within_size: bool = False
+    ) -> Self:
+        """For a sum of `length` values, to which a patient adds up to `reach`. It is `within_size` if nothing but the
+        site's training patients adds to it. Every site works out the same grid from the same public sizes."""
+        plan, by_site = run.plan(), sizes_in(run, request)
+        sizes, noise = list(by_site.values()), plan[name].noise
+        if plan.shares > 1 and len(sizes) <= plan.shares:
+            raise Refusal("Shared noise needs a quorum of the approved roster.")
+        factors = plan.per_patient(request.block, sizes)
+        own = factors[list(by_site).index(run.identity.name)]
+        patients = np.maximum(sizes, 1) + _TAIL * plan[size_of(request.block)].noise
+        largest = (factors * patients).max() if within_size else _LARGEST_RATIO
+        bound = reach * (largest + _TAIL * noise * factors.max())
+        narrow = len(sizes) if length > sums.SLOTS and plan.shares == 1 else None
+        if narrow and 2.0 ** sums.grid_for(bound, narrow) > _NARROW_STEP * reach * noise * plan.noise_factor(factors):
+            narrow = None
+        grid = sums.grid_for(bound, narrow)
+        rounding = 2.0**grid * math.sqrt(length) / (reach * own)
+        return cls(run, request, name, own, rounding, partial(run.encryptor(request), grid=grid, sites=narrow))
+
+    def send(self, draw: Callable[[Mechanism], np.ndarray], *, divided_by: float = 1.0) -> Reply:
+        """Charge for `draw`, which gives the noised sum `divided_by` a number, then weight and encrypt it."""
+        share_of = partial(self.run.plan().share_of, rounding=self.rounding)
+        drawn = self.run.release(self.name, self.request, lambda charged: draw(share_of(charged)))
+        return self.encrypt(drawn * (divided_by * self.factor))

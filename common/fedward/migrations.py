@@ -12,7 +12,7 @@ def _study_1(fields: Fields) -> Fields:
     study: Any = fields.get("study")
     with suppress(LookupError, TypeError, AttributeError):  # a damaged study gets its message when it is parsed
         if study["kind"] == "horizontal":
-            study["model"] |= {"memory_path": False, "deep_patients": 0}
+            study["model"] |= {"memory_path": False, "stream_pace": 1.0, "deep_patients": 0}
         else:
             study["fusion"]["modality_gain"] = 1.0
             for modality in study["modalities"].values():

@@ -17,7 +17,7 @@ from fedward.errors import Refusal
 from fedward.evaluation import calibration, convergence, noised
 from fedward.evaluation.exact import Results
 from fedward.models.build import build
-from fedward.models.deep_path import as_trained, fragility, scaled, with_deep_path
+from fedward.models.deep_path import as_trained, scaled, with_deep_path
 from fedward.models.trained import Model
 from fedward.privacy.accounting import Mechanism, epsilon
 from fedward.privacy.plan import BINS, RESIDUALS, make_plan, size_of, training_of
@@ -234,7 +234,7 @@ class Coordinator:
             training, update = self.study.blocks()[block], np.zeros_like(state.arrays[block])
             if mean:
                 gain = len(mean.sites) if training.aggregation == "sum" else 1
-                noise = gain * mean.noise * self.plan.run_noise(block) * fragility(build(self.study, block))
+                noise = gain * mean.noise * self.plan.run_noise(block) / build(self.study, block).paces()
                 update = mean.values * gain * fedavg.damping(noise, training, rounds)
             fedavg.apply(state.arrays, block, update, training, round_=round_, rounds=rounds)
             convergence.record(state.arrays, self.study, block)

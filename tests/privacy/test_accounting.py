@@ -63,7 +63,7 @@ def test_reported_epsilon_is_that_of_the_noise_that_a_run_really_drew(tmp_path, 
     network = Network.ms(tmp_path, sites=1, patients=30, overrides=overrides)
     reported = summary(network.train(rounds=3))["privacy"]["epsilon"]
 
-    assert sorted(drawn.values()) == [1, 1, 1, 9]
+    assert sorted(drawn.values()) == [1, 1, 2, 9]
     training, test = ([(*key[1:], n) for key, n in drawn.items() if (key[0] == BINS) == t] for t in (False, True))
     expected = max(independent(training), independent(test)) if by == "patient" else independent(training + test)
     (site,) = network.sites.values()

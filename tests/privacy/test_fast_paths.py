@@ -30,7 +30,9 @@ def method(request, monkeypatch):
 
 
 def network(*settings):
-    model = build(load_study("ms", ["model.dropout=0", "model.deep_weight=1", *settings]), "predictor")
+    model = build(
+        load_study("ms", ["model.dropout=0", "model.deep_weight=1", "model.stream_pace=1", *settings]), "predictor"
+    )
     return model.load(model.weights() + np.random.default_rng(0).normal(0, 0.05, model.size()))
 
 

@@ -92,6 +92,7 @@ def test_a_repeat_gets_the_same_noise_after_a_restart_and_a_change_uses_the_budg
     assert site.opened("train", **good | {"weights": bytes(len(good["weights"]))}) != first
     assert site.spent() > spent
     assert "no budget" in site.ask("train", **good | {"round": 2}).refusal
+    site.opened("residuals", **good | {"round": 0})
     for task in ("residuals", "bins"):
         site.opened(task, **good)
         assert "no budget" in site.ask(task, **good | {"intercept": 1.0}).refusal

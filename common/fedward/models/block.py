@@ -1,6 +1,7 @@
 """What the private step needs from a network."""
 
 from collections.abc import Iterator
+from typing import Self
 
 import numpy as np
 import torch
@@ -17,6 +18,8 @@ class Block(nn.Module):
 
     Its parameters stay frozen: gradients come from `fedward.privacy.gradients`, and updates arrive through `load`.
     """
+
+    head: nn.Linear
 
     def groups(self, x: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Rows that are cheap to run together, and their inputs."""
@@ -37,6 +40,16 @@ class Block(nn.Module):
     def embeddings(self, samples: Samples) -> np.ndarray:
         """What an encoder tells the fusion beside its logit: nothing, unless they train jointly."""
         return np.zeros((len(samples), 0))
+
+    def paces(self) -> np.ndarray | float:
+        """For each weight, the part of `training.tolerated_noise` that it can bear."""
+        return 1.0
+
+    def scaled(self, factor: float) -> Self:
+        """With every logit multiplied by `factor`."""
+        for parameter in self.head.parameters():
+            parameter.data *= factor
+        return self
 
     def size(self) -> int:
         return sum(parameter.numel() for parameter in self.parameters())

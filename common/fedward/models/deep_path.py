@@ -8,7 +8,7 @@ from fedward.study.schema import PREDICTOR, HorizontalStudy, Study
 
 def as_trained(study: Study, weights: int) -> Study:
     """The study whose model has so many weights. Any other number leaves it as it is, and fails on loading."""
-    if isinstance(study, HorizontalStudy) and weights == _linear_size(len(study.inputs())):
+    if isinstance(study, HorizontalStudy) and weights == 2 * len(study.inputs()) + 1:
         return study.without_deep_path()
     return study
 
@@ -17,23 +17,12 @@ def with_deep_path(study: HorizontalStudy, linear: np.ndarray) -> np.ndarray:
     """The weights that give the same risks as `linear`: the deep path starts with no say in them."""
     small, model = build(study.without_deep_path(), PREDICTOR).load(linear), build(study, PREDICTOR)
     model.head.weight[:, : small.head.in_features] = small.head.weight
-    model.head.bias[:] = small.head.bias
+    model.head.bias.copy_(small.head.bias)
     return model.weights()
 
 
-def _linear_size(features: int) -> int:
-    return 2 * features + 1
-
-
 def scaled(model, factor):  # type: ignore
-    model.head.weight *= factor
-    model.head.bias *= factor
+    model.scaled(factor)
     if type(model).__name__ == "FusionAttention":
         model.head.weight[0, 0] += (factor - 1) / 4
     return model
-
-
-def fragility(model):  # type: ignore
-    if not getattr(model, "streams", None):
-        return 1.0
-    return np.concatenate([np.full(p.numel(), 1 if n.startswith("head") else 30) for n, p in model.named_parameters()])

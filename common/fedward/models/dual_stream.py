@@ -5,6 +5,7 @@ The input is [windows, visits, features + 1]. Windows are padded on the left, an
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -17,6 +18,10 @@ from fedward.study.schema import Network
 _SMALLEST_GROUP = 16
 # Up to this many tokens a window, broadcasting beats matrix products.
 _FEW_TOKENS = 4
+# What the LSTM's state starts as: a visit times the first, and changes times the second, to stay where tanh is nearly
+# straight. The third brings the changes back to about the size of the linear path's inputs.
+_VISIT_SCALE, _CHANGE_SCALE, _MEMORY_GAIN = 0.25, 0.5, 3.0
+_OPEN_GATE = 4.0
 
 
 class Recurrence(nn.Module):
@@ -32,6 +37,24 @@ class Recurrence(nn.Module):
         start, bias = x.new_zeros(1, len(x), self.from_state.in_features), self.from_input.bias
         weights = [self.from_input.weight, self.from_state.weight, bias, torch.zeros_like(bias)]
         return torch.lstm(x, (start, start), weights, True, 1, 0.0, x.requires_grad, False, True)[0]
+
+    @torch.no_grad()
+    def remember_changes(self) -> None:
+        """Start with a state that holds the last visit, its change from the one before, and then earlier changes.
+
+        A random LSTM blurs the order of visits, and noised steps are too few to sharpen it. A state too narrow for a
+        visit and its change stays random.
+        """
+        features, hidden = self.from_input.in_features, self.from_state.in_features
+        if (used := hidden - hidden % features) < 2 * features:
+            return
+        from_input, from_state = (layer.weight.zero_().chunk(4)[2] for layer in (self.from_input, self.from_state))
+        self.from_input.bias.view(4, -1)[:] = _OPEN_GATE * torch.tensor([[1], [-1], [0], [1]])
+        from_input[:features].fill_diagonal_(_VISIT_SCALE)
+        from_input[features : 2 * features].fill_diagonal_(_CHANGE_SCALE)
+        passed = torch.tensor(_OPEN_GATE).sigmoid().item() ** 2  # by the gates, on the way in and out
+        from_state[features:used, : used - features].fill_diagonal_(1)
+        from_state[features : 2 * features, :features].fill_diagonal_(-_CHANGE_SCALE / _VISIT_SCALE / passed)
 
 
 def _unrolled(directions: Sequence[Recurrence], inputs: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -92,13 +115,15 @@ class Streams(nn.Module):
         width = network.width
         self.stride, self.used = network.stride, network.streams
         self.crossed = network.streams == "both" and network.join == "cross_attention"
-        self.remembers = network.memory_path and network.streams != "transformer"
+        self.memory = width // 2 if network.memory_path and network.streams != "transformer" else 0
         self.width = 2 * width if network.streams == "both" and not self.crossed else width
-        self.width += self.remembers * width // 2
+        self.width += self.memory
         if self.used != "transformer":
             self.onward = Recurrence(features, width // 2)
             self.backward = Recurrence(features, width // 2)
             self.dropout = nn.Dropout(network.dropout)
+        if self.memory:
+            self.onward.remember_changes()
         if self.used != "lstm":
             self.embed = nn.Linear(features, width)
             self.encoder = nn.ModuleList(EncoderLayer(network) for _ in range(network.layers))
@@ -112,7 +137,7 @@ class Streams(nn.Module):
     def forward(self, x: Tensor, real: Tensor) -> Tensor:
         strided = slice((x.shape[1] - 1) % self.stride, None, self.stride)  # always keeps the index visit
         states = self._states(x, real) if self.used != "transformer" else x
-        memory = [states[:, -1, : states.shape[2] // 2]] if self.remembers else []
+        memory = [states[:, -1, : self.memory]] if self.memory else []
         if self.used == "lstm":
             return torch.cat([_mean(states, real), *memory], dim=1)
         layout = (Packed if self._unwatched(x) and x.shape[1] > self.stride else Padded)(real[:, strided])
@@ -147,6 +172,7 @@ class Streams(nn.Module):
 
 class DualStream(Block):
     continuous: Tensor
+    gains: Tensor
 
     def __init__(self, continuous: Sequence[bool], window: int, network: Network) -> None:
         super().__init__()
@@ -155,14 +181,26 @@ class DualStream(Block):
         self.streams = Streams(features, window, network) if network.deep_weight else None
         self.head = zero_linear(2 * features * network.linear_path + (self.streams.width if self.streams else 0))
         self.register_buffer("continuous", torch.tensor([*continuous, False]), persistent=False)
+        if self.streams:
+            gains = torch.full([self.streams.width], float(network.deep_weight))
+            gains[len(gains) - self.streams.memory :] = _MEMORY_GAIN
+            self.register_buffer("gains", gains, persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
         real = x[..., -1].detach()
         x = torch.where(real[..., None] > 0, x[..., :-1], 0)
         parts = [x[:, -1], x.sum(1) / real.sum(1, keepdim=True)] if self.network.linear_path else []
         if self.streams:
-            parts.append(self.network.deep_weight * self.streams(x, real))
+            deep = self.gains * self.streams(x, real)
+            # The same value with a shorter gradient, which leaves most of a patient's clip bound to the output layer.
+            parts.append(deep.detach().lerp(deep, self.network.stream_pace) if self.training else deep)
         return self.head(torch.cat(parts, dim=1))[:, 0]
+
+    def paces(self) -> np.ndarray | float:
+        if not self.streams:
+            return 1.0
+        own = sum(parameter.numel() for parameter in self.head.parameters())
+        return np.repeat([self.network.stream_pace, 1], [self.size() - own, own])
 
     def groups(self, x: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Windows with the same number of Transformer tokens, without the padding that all of them share."""

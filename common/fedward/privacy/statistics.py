@@ -47,7 +47,8 @@ def noised_residuals(
     """The likelihood's gradient in the intercept and in a factor on the logits, and its three curvatures."""
     risk, powers = expit(logits + intercept), np.vander(logits, 3, increasing=True)
     gradient, curvature = (samples.label - risk)[:, None], (CURVATURE_GAIN * risk * (1 - risk))[:, None]
-    rows = _RESIDUAL_GAIN * np.hstack([gradient * powers[:, :2], curvature * powers])
+    with np.errstate(invalid="ignore"):  # a patient who is not finite is left out below
+        rows = _RESIDUAL_GAIN * np.hstack([gradient * powers[:, :2], curvature * powers])
     return add_noise(bounded_sum(rows, samples.patients(), per_patient), mechanism, bound=1)
 
 

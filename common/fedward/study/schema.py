@@ -90,8 +90,10 @@ class Network(Settings):
     linear_path: bool = True
     # The forward LSTM's state at the index visit goes straight to the output too.
     memory_path: bool = True
-    # The factor on the dual-stream logit. 0 leaves logistic regression.
+    # The factor on the joined streams. 0 takes away the whole deep path, and leaves logistic regression.
     deep_weight: float = Field(0.1, ge=0)
+    # The factor on the streams' gradient, and on the noise that their weights may take, beside the output layer's.
+    stream_pace: float = Field(0.05, gt=0, le=1)
     # A run trains the deep path only if its noised sums are worth this many patients without noise.
     deep_patients: int = Field(1000, ge=0)
 

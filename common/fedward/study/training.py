@@ -36,7 +36,7 @@ class Training(Settings):
     # The model is the mean of the checkpoints of this last part of the rounds.
     averaging: float = Field(0.2, ge=0, le=1)
     # The most that noise may move each weight over the run, as a standard deviation. Steps are shortened to fit.
-    tolerated_noise: float | None = Field(0.11, gt=0)
+    tolerated_noise: float | None = Field(0.15, gt=0)
     loss: Literal["cross_entropy", "focal"] = "cross_entropy"
     focal_alpha: float = Field(0.25, gt=0, lt=1)
     focal_gamma: float = Field(2.0, ge=0)

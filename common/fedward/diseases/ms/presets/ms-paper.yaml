@@ -10,7 +10,7 @@ split: {by: time, validation: 0.1, test: 0.2}
 threshold: youden
 recalibrate: false
 
-model: {linear_path: false, memory_path: false, deep_weight: 1}
+model: {linear_path: false, memory_path: false, deep_weight: 1, stream_pace: 1}
 augmentation: {method: proxiwganp}
 privacy: {epsilon: 28.7, sigma: 0.5, site_samples: 223}
 training:
