@@ -8,6 +8,7 @@ import typer
 
 from fedward.commands import DataOption, MappingOption, TetheredOption, exit_with_input, make_app, run_app
 from fedward.errors import FedwardError
+from fedward.startup import loading
 
 app = make_app("One site of a fedward study. Its records never leave it.")
 Folder = Annotated[Path, typer.Option("--dir", help="The site's folder: its keys, ledger and results.")]
@@ -81,13 +82,15 @@ def run(
     """Serve the approved studies. After any stop, the same command carries on."""
     if tethered:
         exit_with_input()
-    from fedward.files import exclusive
-    from fedward_client.folder import SiteFolder
+    with loading():
+        from fedward.files import exclusive
+        from fedward_client.folder import SiteFolder
 
     site = SiteFolder(folder)
     with exclusive(folder):
-        from fedward.models.block import choose_device
-        from fedward_client.service import serve
+        with loading():
+            from fedward.models.block import choose_device
+            from fedward_client.service import serve
 
         serve(site, device=choose_device(device), stay=stay)
 

@@ -5,7 +5,6 @@ nothing, so its children are free to start threads, gRPC and CUDA. All of them e
 does however the caller dies.
 """
 
-import gc
 import importlib
 import json
 import multiprocessing
@@ -23,6 +22,7 @@ from typing import NamedTuple
 
 from fedward.commands import exit_with_input
 from fedward.errors import FedwardError
+from fedward.startup import loading
 
 _ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
@@ -82,12 +82,10 @@ class Warm:
 
 
 def _serve(orders: socket.socket, modules: Sequence[str]) -> None:
-    gc.disable()
-    for module in modules:
-        with suppress(Exception):
-            importlib.import_module(module)
-    gc.freeze()  # a collection in a child would copy every page that holds an object
-    gc.enable()
+    with loading():
+        for module in modules:
+            with suppress(Exception):
+                importlib.import_module(module)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     for line in orders.makefile("rb"):
         folder, jobs = json.loads(line)

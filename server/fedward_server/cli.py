@@ -17,6 +17,7 @@ from fedward.commands import (
     run_app,
 )
 from fedward.errors import FedwardError
+from fedward.startup import loading
 
 app = make_app("The coordinator of a fedward study. It never sees a record or a decryption key.")
 Folder = Annotated[Path, typer.Option("--dir", help="The server's folder: its keys, kits and runs.")]
@@ -80,7 +81,8 @@ def run(
 
     server = ServerFolder(folder)
     charter = server.find(study).charter
-    from fedward_server.runs import run_study
+    with loading():
+        from fedward_server.runs import run_study
 
     results = run_study(
         server,
@@ -102,8 +104,9 @@ def run(
 @app.command()
 def screen(folder: Folder, study: StudyArgument, prevalence: PrevalenceOption = None, listen: Listen = None) -> None:
     """Score the patients that the label site has queued. The risks stay there."""
-    from fedward_server import runs
-    from fedward_server.folder import ServerFolder
+    with loading():
+        from fedward_server import runs
+        from fedward_server.folder import ServerFolder
 
     server = ServerFolder(folder)
     charter = server.find(study).charter
