@@ -22,24 +22,27 @@ _MODULES = (
     "pyarrow.pandas_compat",
     "pyarrow.parquet",
 )
+# What the sites of a modality with a pretrained backbone import besides.
+_BACKBONE_MODULES = {"text": ("nltk.sentiment.util",), "image": ("timm", "cv2")}
 _CHORES = "fedward_deploy.chores"
 
 
 @contextmanager
 def warmed(study: Study, *, keep: bool) -> Iterator[Warm]:
     """An experiment runs hundreds of simulations, so it will `keep` one warm process until it ends."""
+    modules = (*_MODULES, *_backbone_modules(study))
     if keep:
-        if _kept().closed():
+        if _kept(modules).closed():
             _kept.cache_clear()
-        yield _kept()
+        yield _kept(modules)
     else:
-        with closing(Warm(_MODULES)) as warm:
+        with closing(Warm(modules)) as warm:
             yield warm
 
 
 def fetch(warm: Warm, study: Study) -> None:
     """Fill the cache of public assets. If that fails, enrolment tries again and says why."""
-    if isinstance(study, VerticalStudy) and any(m.kind in ("text", "image") for m in study.modalities.values()):
+    if _backbone_modules(study):
         warm.run([Job(_CHORES, ["fetch", study.model_dump_json()], os.devnull, _threads(1))])
 
 
@@ -64,6 +67,11 @@ def publish(warm: Warm, study: Study, out: Path) -> None:
         raise FedwardError(f"The results could not be written to {out}. The same command carries on.")
 
 
+def _backbone_modules(study: Study) -> list[str]:
+    kinds = {modality.kind for modality in study.modalities.values()} if isinstance(study, VerticalStudy) else set()
+    return [module for kind, modules in _BACKBONE_MODULES.items() if kind in kinds for module in modules]
+
+
 def _threads(processes: int) -> int:
     """An even share of the cores, and no more than the user's OMP_NUM_THREADS."""
     share, asked = (os.cpu_count() or 1) // processes, os.environ.get("OMP_NUM_THREADS", "")
@@ -71,6 +79,6 @@ def _threads(processes: int) -> int:
 
 
 @cache
-def _kept() -> Warm:
-    atexit.register((warm := Warm(_MODULES)).close)
+def _kept(modules: tuple[str, ...]) -> Warm:
+    atexit.register((warm := Warm(modules)).close)
     return warm
