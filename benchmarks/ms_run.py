@@ -38,7 +38,7 @@ from flower_peer import wait_for
 from private_step import peer_model
 
 PATIENTS = {"small": 517, "large": 2068}
-TURNS = {"small": 3, "large": 1}
+TURNS = {"small": 2, "large": 1}
 SUPERLINK_ROUNDS = 3
 SETTINGS = ["model.deep_patients=0"]  # the whole deep model is trained, however few the patients
 BIN = Path(sys.executable).parent

@@ -17,13 +17,14 @@ os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 import encrypted_sum
 import gan_step
+import image_features
 import ms_run
 import private_step
 import round_overhead
 
 # A row is a context manager of the input's size. It yields our action, the peer's, and perhaps a dict of more fields,
 # which the actions may still fill. Among them, `turns` and `warm_up` replace the defaults.
-FILES = private_step, encrypted_sum, ms_run, round_overhead, gan_step
+FILES = private_step, encrypted_sum, ms_run, round_overhead, gan_step, image_features
 ROWS = {name: row for file in FILES for name, row in file.ROWS.items()}
 DEFAULTS = {"turns": 7, "warm_up": True}
 
