@@ -36,15 +36,16 @@ class ImageBackbone(Backbone[ImageModality]):
 
     def load(self) -> Encode:
         import torch
+        from timm.models.vision_transformer import VisionTransformer
         from torch.fx.experimental.optimization import fuse
 
         model, side = self._model(self.path(WEIGHTS)), self.spec.size
-        if hasattr(model, "set_input_size"):  # a vision transformer's position embeddings are for one size
+        if isinstance(model, VisionTransformer):  # its position embeddings are for one size
             model.set_input_size(img_size=(side, side))
         elif any(isinstance(layer, torch.nn.BatchNorm2d) for layer in model.modules()):
             model = fuse(model, inplace=True)
         dtype = torch.bfloat16 if self.spec.precision == "bfloat16" and has_bfloat16() else torch.float32
-        model = model.to(dtype, memory_format=torch.channels_last)
+        model = model.to(dtype).to(memory_format=torch.channels_last)
         trained_on = json.loads(self.path(CONFIG).read_bytes())["pretrained_cfg"]
         # One value for each byte of a row of pixels, which is much faster to apply than one for each colour.
         mean, spread = (255 * torch.tensor(trained_on[key]).repeat(side, 1) for key in ("mean", "std"))
