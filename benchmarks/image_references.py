@@ -1,4 +1,4 @@
-"""What a reference does to photographs: python benchmarks/image_references.py FOLDER...
+"""What a reference and a backbone do to photographs: python benchmarks/image_references.py FOLDER...
 
 Each folder has labels.csv and images.csv, with an `eye` column if a patient has two labels.
 """
@@ -14,10 +14,14 @@ from fedward.study.mapping import Mapping
 from fedward.study.modalities import Modalities
 from noisy_mean import auroc
 
+CENTRE = {"reference": "synthetic:glaucoma"}
+DINOV2 = {"backbone": "timm/vit_small_patch14_dinov2.lvd142m", "dimensions": 384}
 SETTINGS = {
     "no reference": {},
-    "synthetic centre": {"reference": "synthetic:glaucoma"},
-    "32 whitened components": {"reference": "synthetic:glaucoma", "components": 32, "whitening": 0.5},
+    "synthetic centre": CENTRE,
+    "32 whitened components": CENTRE | {"components": 32, "whitening": 0.5},
+    "DINOv2, synthetic centre": DINOV2 | CENTRE,
+    "DINOv2, whitening 1": DINOV2 | CENTRE | {"whitening": 1},
 }
 
 
