@@ -40,7 +40,7 @@ def trial(study, pool, logits, patients, random):
     patient = np.flatnonzero(test).repeat(counts[drawn[test]])
     rows = (counts.cumsum() - counts)[drawn[patient]] + np.arange(len(patient)) - np.searchsorted(patient, patient)
     tested = replace(pool, keys=pd.DataFrame({"patient_id": patient}), label=pool.label[rows], window=pool.window[rows])
-    factors, own = plan.per_patient(PREDICTOR, sizes), plan.share_of(plan[BINS], rounding=0)
+    factors, own = plan.per_patient(PREDICTOR, sizes), plan.share_of(plan[BINS])
     limit = statistics.counted_samples(study, plan, BINS, PREDICTOR, sizes)
     bins = factors @ [
         statistics.noised_bins(

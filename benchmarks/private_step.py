@@ -136,7 +136,7 @@ def peak_memory(*arguments):
 
 @contextmanager
 def with_pgd(size):
-    study = load_study("ms")
+    study = load_study("ms", ["training.pgd.steps=8"])  # the paper's attack
     samples = batch(study, size)
     steps = {"ours_memory": our_step, "peer_memory": opacus_step}
     memory = {name: peak_memory(step, study, samples) for name, step in steps.items()}

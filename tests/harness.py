@@ -114,7 +114,11 @@ class Network:
         self.shards = deal(self.study, data, Mapping(), root / "shards", Layout(sites=sites))
         self.server = ServerFolder.create(root / "server", address or f"127.0.0.1:{free_port()}")
         self.sites = {name: SiteFolder.create(root / name, name) for name in self.shards}
-        self.server.enrol(self.study, [SiteRequest.read(site.request) for site in self.sites.values()])
+        self.enrol(self.study, **approval)
+
+    def enrol(self, study, **approval):
+        self.study = study
+        self.server.enrol(study, [SiteRequest.read(site.request) for site in self.sites.values()])
         for name in self.sites:
             self.join(name, **approval)
 

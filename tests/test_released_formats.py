@@ -22,7 +22,7 @@ from harness import ENVIRONMENT, Network, summary
 RELEASES = {"0.1.0": "d54a7f1"}
 DATA = {"ms": "visits.csv", "tables": "data"}
 
-# For each kind of study: a finished run with its risks, and a second run that stops in round 2.
+# For each kind of study: a finished run with its risks, and a second run that stops in round 2 or in calibration.
 STORE = """
 import json, sys
 from pathlib import Path
@@ -34,12 +34,12 @@ from harness import DirectGrid, Network
 class Stopping(DirectGrid):
     def answer(self, site, content):
         reply, request = super().answer(site, content), Request.FromString(content)
-        if (request.task, request.round) == ("train", 2):
+        if (request.task, request.round) == stop:
             raise KeyboardInterrupt
         return reply
 
 assert Path(fedward.__file__).is_relative_to(Path.cwd())
-for kind, data in json.loads(sys.argv[2]).items():
+for (kind, data), stop in zip(json.loads(sys.argv[2]).items(), [("train", 2), ("residuals", 0)]):
     (root := Path(sys.argv[1], kind)).mkdir()
     network = getattr(Network, kind)(root, runs=3, cap=50, allow_exact=True)
     results = network.train()

@@ -21,7 +21,6 @@ from fedward.privacy import statistics
 from fedward.privacy.accounting import EVERYONE, Mechanism
 from fedward.privacy.advice import advice
 from fedward.privacy.plan import BINS, make_plan
-from fedward.study.kit import SiteRequest
 from fedward.study.load import load_study
 from fedward.study.mapping import Mapping
 from fedward_deploy.cli import app
@@ -46,10 +45,7 @@ def test_a_later_run_adds_the_deep_path_to_a_linear_model(tmp_path):
     assert np.ptp(first.last.logits(samples)) > 0
     np.testing.assert_allclose(grown.logits(samples), first.last.logits(samples), atol=1e-5)
 
-    network.study = load_study("ms", SMALL_MS)
-    network.server.enrol(network.study, [SiteRequest.read(site.request) for site in network.sites.values()])
-    for site in network.sites:
-        network.join(site)
+    network.enrol(load_study("ms", SMALL_MS))
     assert summary(network.train(new_run=True, start_from="last"))["deep_path"]
 
 

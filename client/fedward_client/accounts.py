@@ -5,8 +5,8 @@ from typing import Any
 from fedward.privacy.ledger import DELTA, Ledger
 from fedward.privacy.statement import bounded
 
-# Starts the name under which a key holder pins a sum under shared noise. That sum is within epsilon.
-OPENED = "the sum of"
+# The pin that marks such a run in the ledger. It also starts the names of the sums that a key holder has opened.
+SHARED_NOISE = "shared noise"
 
 
 def accounts(ledger: Ledger, *, with_log: bool = False) -> dict[str, Any]:
@@ -19,7 +19,8 @@ def accounts(ledger: Ledger, *, with_log: bool = False) -> dict[str, Any]:
                 "study": run.study,
                 "state": run.state,
                 "epsilon": bounded(ledger.spent(name, run.id)),
-                "outside_epsilon": [what for what in ledger.pinned(run.id) if not what.startswith(OPENED)],
+                "outside_epsilon": [what for what in ledger.pinned(run.id) if not what.startswith(SHARED_NOISE)],
+                "shared_noise": SHARED_NOISE in ledger.pinned(run.id),
             }
             for run in ledger.runs()
             if run.dataset == name and run.state != "offered"
@@ -40,6 +41,7 @@ def as_text(found: dict[str, Any]) -> str:
         lines.append(f"{name}: epsilon {_number(dataset['epsilon'])}, cap {_number(dataset['cap'])}, delta {DELTA:g}")
         for run in dataset["runs"]:
             outside = f"  outside epsilon: {', '.join(run['outside_epsilon'])}" if run["outside_epsilon"] else ""
+            outside = "  shared noise: rests on the other parties" * run["shared_noise"] + outside
             lines.append(f"  {run['id']}  {run['study']}  {run['state']}  epsilon {_number(run['epsilon'])}{outside}")
         if dataset["models_with_evidence"]:
             lines.append(f"  Evidence from {dataset['models_with_evidence']} model(s) has left this site.")

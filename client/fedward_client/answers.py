@@ -47,13 +47,16 @@ from fedward.privacy.step import as_units, local_update
 from fedward.study.charter import REHEARSAL
 from fedward.study.schema import LABELS, PREDICTOR, VerticalStudy
 from fedward_client import recipes
-from fedward_client.accounts import OPENED
+from fedward_client.accounts import SHARED_NOISE
 from fedward_client.parts import Part, sizes_in
 from fedward_client.policy import ledger_run
 from fedward_client.run import SUMS, SiteRun, digest, weights_in
 from fedward_client.scores import write_scores
 from fedward_proto import codec
 from fedward_proto.payloads_pb2 import Encrypted, Key, Reply, Request, Sealed
+
+# The grid of the score bins holds this many times the patients that a site's training size suggests.
+_TEST_ROOM = 8
 
 
 def open_run(run: SiteRun, request: Request) -> Reply:
@@ -107,8 +110,8 @@ def train(run: SiteRun, request: Request) -> Reply:
     objective = Objective(training, run.prior, flips, kl_weight)
     reach = training.learning_rate * (training.clip or 1) * mechanism.steps / mechanism.sample_rate
     clipped = mechanism.bounded and training.optimiser == "sgd"  # or the clip does not bound the steps
-    reach, within_size = reach if clipped else max(reach, 1), clipped and not training.weight_decay
-    part = Part.of(run, request, mechanism.name, length=model.size(), reach=reach, within_size=within_size)
+    reach, ratio = reach if clipped else max(reach, 1), 1 if clipped and not training.weight_decay else None
+    part = Part.of(run, request, mechanism.name, length=model.size(), reach=reach, ratio=ratio)
     own_size = plan.size(block, _size(run, block))
     progress, noise_on = (request.round - 1) / mechanism.releases, run.study.privacy.noise_on
 
@@ -130,7 +133,8 @@ def bins(run: SiteRun, request: Request) -> Reply:
     samples, logits = _scored(run, request, test=True)
     limit, rate = _counted_samples(run, request, BINS), run.study.event_rate
     draw = partial(statistics.noised_bins, samples, logits + request.intercept, per_patient=limit, event_rate=rate)
-    return Part.of(run, request, BINS, length=2 * statistics.BIN_COUNT).send(draw)
+    ratio = _TEST_ROOM / (1 - run.study.split.test - run.study.split.validation)
+    return Part.of(run, request, BINS, length=2 * statistics.BIN_COUNT, ratio=ratio).send(draw)
 
 
 def exact(run: SiteRun, request: Request) -> Reply:
@@ -174,7 +178,9 @@ def decrypt(run: SiteRun, request: Request) -> Reply:
         raise Refusal("Under shared noise, this site opens only a quorum's sum of one of the run's steps.")
     opened = codec.pack(sums.decrypt(total, run.keys(SUMS)[1]), codec.SUM)
     if plan.shares > 1:
-        run.ledger.pin(run.id, f"{OPENED} {step or 'exact'} {request.round}", hashlib.sha256(opened).hexdigest())
+        run.ledger.pin(
+            run.id, f"{SHARED_NOISE}: the sum of {step or 'exact'} {request.round}", hashlib.sha256(opened).hexdigest()
+        )
     return Reply(sum=opened)
 
 

@@ -1,6 +1,5 @@
 """This site's part of a weighted mean: its share of the noise, its weight, and the grid of the encrypted sum."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +11,7 @@ from fedward.crypto import sums
 from fedward.errors import Refusal
 from fedward.privacy.accounting import Mechanism
 from fedward.privacy.plan import size_of
+from fedward_client.accounts import SHARED_NOISE
 from fedward_client.run import SiteRun
 from fedward_proto.payloads_pb2 import Reply, Request
 
@@ -38,34 +38,34 @@ class Part:
     request: Request
     name: str
     factor: float
-    # The most that the grid adds to a patient's reach, as a part of it.
-    rounding: float
+    share_of: Callable[[Mechanism], Mechanism]
     encrypt: Callable[[np.ndarray], Reply]
 
     @classmethod
     def of(
-        cls, run: SiteRun, request: Request, name: str, *, length: int, reach: float = 1.0, within_size: bool = False
+        cls, run: SiteRun, request: Request, name: str, *, length: int, reach: float = 1.0, ratio: float | None = 1
     ) -> Self:
-        """For a sum of `length` values, to which a patient adds up to `reach`. It is `within_size` if nothing but the
-        site's training patients adds to it. Every site works out the same grid from the same public sizes."""
+        """For a sum of `length` values, to which a patient adds up to `reach`. Its patients are at most `ratio`
+        times the site's training patients; None is no bound. Every site works out the same grid from the same sizes."""
         plan, by_site = run.plan(), sizes_in(run, request)
         sizes, noise = list(by_site.values()), plan[name].noise
         if plan.shares > 1 and len(sizes) <= plan.shares:
             raise Refusal("Shared noise needs a quorum of the approved roster.")
         factors = plan.per_patient(request.block, sizes)
         own = factors[list(by_site).index(run.identity.name)]
-        patients = np.maximum(sizes, 1) + _TAIL * plan[size_of(request.block)].noise
-        largest = (factors * patients).max() if within_size else _LARGEST_RATIO
+        patients = np.maximum(sizes, 0) + _TAIL * (1 + plan[size_of(request.block)].noise)
+        largest = ratio * (factors * patients).max() if ratio else _LARGEST_RATIO
         bound = reach * (largest + _TAIL * noise * factors.max())
         narrow = len(sizes) if length > sums.SLOTS and plan.shares == 1 else None
         if narrow and 2.0 ** sums.grid_for(bound, narrow) > _NARROW_STEP * reach * noise * plan.noise_factor(factors):
             narrow = None
         grid = sums.grid_for(bound, narrow)
-        rounding = 2.0**grid * math.sqrt(length) / (reach * own)
-        return cls(run, request, name, own, rounding, partial(run.encryptor(request), grid=grid, sites=narrow))
+        share_of = partial(plan.share_of, step=2.0**grid / (reach * own), length=length)
+        return cls(run, request, name, own, share_of, partial(run.encryptor(request), grid=grid, sites=narrow))
 
     def send(self, draw: Callable[[Mechanism], np.ndarray], *, divided_by: float = 1.0) -> Reply:
         """Charge for `draw`, which gives the noised sum `divided_by` a number, then weight and encrypt it."""
-        share_of = partial(self.run.plan().share_of, rounding=self.rounding)
-        drawn = self.run.release(self.name, self.request, lambda charged: draw(share_of(charged)))
+        if self.run.plan().shares > 1:
+            self.run.ledger.pin(self.run.id, SHARED_NOISE, "")
+        drawn = self.run.release(self.name, self.request, lambda charged: draw(self.share_of(charged)))
         return self.encrypt(drawn * (divided_by * self.factor))

@@ -22,7 +22,13 @@ def _study_1(fields: Fields) -> Fields:
 
 
 def _checkpoint_1(fields: Fields) -> Fields:
-    return fields | {"opening": {}, "abandoned": []}
+    """Once training is over, sites may have spent their one release of residuals in a form that is no longer read."""
+    with suppress(LookupError, TypeError, AttributeError):  # a damaged checkpoint gets its message when it is loaded
+        due = {m["name"]: m["releases"] for m in fields["mechanisms"] if m["name"].startswith("training/")}
+        done = {f"training/{block}": rounds for block, rounds in fields["rounds_done"].items()}
+        if due == done and "calibrate" not in fields["steps_done"]:
+            fields["steps_done"].append("calibrate")
+    return fields
 
 
 # By kind of record: the step from version 1 to 2, and so on. A kind that is not here is at version 1.

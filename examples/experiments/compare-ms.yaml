@@ -8,7 +8,7 @@ arms:
   fedward: {}
   paper's recipe, shortened:
     recipe: ms-paper
-    set: {training.rounds: 5, training.local_epochs: 1, training.pgd.steps: 8, augmentation.epochs: 1}
+    set: {training.rounds: 5, training.local_epochs: 1, augmentation.epochs: 1}
   pooled logistic regression: {baseline: logistic_regression}
   pooled random forest: {baseline: random_forest}
   pooled XGBoost: {baseline: xgboost}

@@ -5,9 +5,11 @@ study: ../pbcseq.yaml
 sites: 5
 arms:
   fedward: {}
+  epsilon 1: {set: {privacy.epsilon: 1}}
+  epsilon 1, shared noise: {set: {privacy.epsilon: 1, privacy.noise: shared}}
   paper's recipe, shortened:
     recipe: ms-paper
-    set: {training.rounds: 5, training.local_epochs: 1, training.pgd.steps: 8, augmentation.epochs: 1}
+    set: {training.rounds: 5, training.local_epochs: 1, augmentation.epochs: 1}
   pooled logistic regression: {baseline: logistic_regression}
   pooled random forest: {baseline: random_forest}
   pooled XGBoost: {baseline: xgboost}

@@ -33,6 +33,7 @@ class Checkpoint:
     # What this run releases, and what the runs that it starts from did, since their cost is in this model too.
     mechanisms: list[dict[str, Any]] = field(default_factory=list)
     earlier: list[list[dict[str, Any]]] = field(default_factory=list)
+    earlier_shared_noise: bool = False
     steps_done: list[str] = field(default_factory=list)
     rounds_done: dict[str, int] = field(default_factory=dict)
     last_round: dict[str, Any] = field(default_factory=dict)  # its line in the audit log

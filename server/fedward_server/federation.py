@@ -145,7 +145,7 @@ class Federation:
             running.add(codec.from_wire(reply.encrypted))
 
         sites = self.collect(asked, take, need=need)
-        return codec.to_wire(running.total()), sites
+        return codec.to_wire(running.total()) if sites else Encrypted(), sites
 
     def secure_sums(
         self, jobs: Mapping[str, Job], holders: Sequence[str], before_opening: Callable[[list[str]], None] | None = None

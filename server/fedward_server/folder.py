@@ -86,8 +86,8 @@ class ServerFolder:
         enrolment = self.enrolment(given.name)
         if enrolment.charter.study != given:
             raise FedwardError(
-                f"{study} is not the study that the sites were given. Enrol them again with it, "
-                f"or run the enrolled one by its name, {given.name}."
+                f"{study} is not the study that the sites were given: the file or fedward's defaults have changed. "
+                f"Run the enrolled one by its name, {given.name}, or enrol again, which ends an unfinished run."
             )
         return enrolment
 

@@ -322,6 +322,8 @@ class Coordinator:
             runs = [*map(Mechanism.load_all, self.state.earlier), self.plan.mechanisms]
             total = epsilon({str(number): mechanisms for number, mechanisms in enumerate(runs)}, self.plan.delta)
             privacy |= {"epsilon": bounded(total), "epsilon_of_this_run": privacy["epsilon"], "runs": len(runs)}
+        if self.state.earlier_shared_noise:
+            privacy["noise"] = "shared"
         return privacy
 
 

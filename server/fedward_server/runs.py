@@ -113,6 +113,7 @@ def choose_run(
                 raise FedwardError(f"The model of run {source.id} does not have the shape of this study's.")
             state.arrays[block] = source.arrays[block]
         state.earlier = [*source.earlier, source.mechanisms]
+        state.earlier_shared_noise = source.summary["privacy"].get("noise") == "shared"
     state.mechanisms = [asdict(mechanism) for mechanism in make_plan(study, state.rounds).mechanisms]
     return state
 

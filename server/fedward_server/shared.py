@@ -25,6 +25,8 @@ class SharedSums:
     def of(self, job: Job) -> tuple[np.ndarray, list[str]] | None:
         """The sum and the sites in it, or None if the step is abandoned."""
         step = f"{job[1].task} {job[1].round}"
+        if step in self.state.abandoned:
+            return None
         if self.state.opening.get("step") != step:
             self.state.opening = {"step": step}
         if (found := self._attempt(*job)) is None:
@@ -40,7 +42,9 @@ class SharedSums:
             return None
         request.key.CopyFrom(key)
         asked = federation.ask(opening.get("sites", sites), request)
-        total, added = federation.add(asked, length=length, need=federation.quorum(request.block))
+        total, added = federation.add(
+            asked, length=length, need=0 if "sites" in opening else federation.quorum(request.block)
+        )
         if not self._keeps_to("sites", added):
             return None
         opened = federation.open(

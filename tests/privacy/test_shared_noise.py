@@ -1,7 +1,7 @@
 """Under shared noise, every sum that is opened holds one site's worth of noise that its reader does not know."""
 
-import math
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,7 +15,7 @@ from fedward.study.load import load_study
 from fedward_client.accounts import accounts
 from fedward_proto import codec
 from fedward_proto.payloads_pb2 import Encrypted, Reply, Request
-from harness import DirectGrid, Network, summary
+from harness import SMALL_MS, DirectGrid, Network, summary
 
 SHARED = "privacy.noise=shared"
 AUDITED = load_study("ms", [SHARED, "model.deep_weight=0", "training.pgd.steps=0"])
@@ -71,9 +71,10 @@ def test_shares_are_sized_for_a_quorum_less_one_and_the_charge_is_the_same(sites
     plan, local = make_plan(load_study("ms", [SHARED]), sites=sites), make_plan(load_study("ms"), sites=sites)
     assert (plan.shares, local.shares, plan.mechanisms) == (shares, 1, local.mechanisms)
     whole = plan["training/predictor"]
-    assert plan.share_of(whole, rounding=0).noise * shares**0.5 == pytest.approx(whole.noise)
+    assert plan.share_of(whole).noise * shares**0.5 == pytest.approx(whole.noise)
     if shares > 1:
-        assert plan.share_of(whole, rounding=0.1).noise * shares**0.5 == pytest.approx(1.1 * whole.noise)
+        assert plan.share_of(whole, step=0.01, length=100).noise * shares**0.5 == pytest.approx(1.1 * whole.noise)
+        assert plan.share_of(replace(whole, noise=0.01), step=3).noise == 6
         assert len(set(plan.per_patient("predictor", [3, 40, 5000]).round(15))) == 1
 
 
@@ -133,7 +134,7 @@ def test_a_run_costs_each_site_its_epsilon_and_lists_nothing_outside_it(tmp_path
     assert_one_key_and_one_sum_a_step(grid)
     for site in network.sites.values():
         (run,) = accounts(site.ledger)["datasets"]["patients"]["runs"]
-        assert run["epsilon"] == pytest.approx(3, abs=0.01) and run["outside_epsilon"] == []
+        assert run["epsilon"] == pytest.approx(3, abs=0.01) and run["outside_epsilon"] == [] and run["shared_noise"]
 
 
 @pytest.mark.parametrize(("step", "round_"), [("train", 1), ("residuals", 0), ("bins", 0)])
@@ -170,6 +171,31 @@ def test_a_server_that_restarts_after_a_sum_was_opened_gets_no_second_one(tmp_pa
     assert summary(network.train(second))["abandoned"] == abandoned
     assert_one_key_and_one_sum_a_step(first, second)
     assert charged(network, "training/predictor")["site-02"] == 2
+
+
+@pytest.mark.parametrize("gone", [["site-03"], ["site-01", "site-02"]])
+def test_a_sum_that_cannot_be_made_again_does_not_hold_up_a_quorum_of_other_sites(tmp_path, gone):
+    network = five_sites(tmp_path)
+
+    def three_sites_then_a_crash(grid, _, request):
+        grid.down |= {"site-04", "site-05"} if request.task == "train" else set()
+        if request.task == "decrypt":
+            raise Crash
+
+    with pytest.raises(Crash):
+        network.train(Watched(network, three_sites_then_a_crash))
+    second = Watched(network)
+    second.down = set(gone)
+    assert summary(network.train(second))["abandoned"] == ["train 1"]
+
+
+def test_a_model_that_starts_from_a_shared_run_says_so(tmp_path):
+    network = five_sites(tmp_path)
+    network.train()
+    network.enrol(load_study("ms", SMALL_MS))
+    assert summary(network.train(new_run=True, start_from="last"))["privacy"]["noise"] == "shared"
+    runs = accounts(network.sites["site-02"].ledger)["datasets"]["patients"]["runs"]
+    assert [run["shared_noise"] for run in runs] == [True, False]
 
 
 def test_a_site_and_a_key_holder_keep_to_one_key_and_one_sum_whatever_they_are_asked(tmp_path):
@@ -212,5 +238,5 @@ def test_the_audit_stays_under_the_claim():
 
 def test_the_audit_finds_shares_that_are_too_small(monkeypatch):
     share_of = Plan.share_of
-    monkeypatch.setattr(Plan, "share_of", lambda plan, m, rounding: share_of(plan, m, rounding=1 / math.sqrt(6) - 1))
+    monkeypatch.setattr(Plan, "share_of", lambda plan, m: share_of(replace(plan, shares=6 * plan.shares), m))
     assert audited() > 3

@@ -59,7 +59,7 @@ def lower_bound(study: Study, plan: Plan, *, trials: int, confidence: float, see
     random, error = np.random.default_rng(seed), (1 - confidence) / len(study.blocks())
     for block in study.blocks():
         model, objective, mechanism, free = _target(study, plan, block)
-        own = plan.share_of(mechanism, rounding=0)
+        own = plan.share_of(mechanism)
         if mu := shift_bound(model, objective, own, free, random, sites=unknown, trials=trials, error=error):
             measured.append(replace(plan[training_of(block)], noise=1 / mu))
     return epsilon({"": measured}, plan.delta)

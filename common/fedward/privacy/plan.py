@@ -63,11 +63,15 @@ class Plan:
         """A site's size for dividing and weighting. A count below its own noise says only that the site is small."""
         return max(noised, self[size_of(block)].noise, 1.0)
 
-    def share_of(self, mechanism: Mechanism, *, rounding: float) -> Mechanism:
-        """What one site draws. `rounding` is the most that the grid adds to a patient's reach, as a part of it."""
+    def share_of(self, mechanism: Mechanism, *, step: float = 0.0, length: int = 1) -> Mechanism:
+        """What one site draws for `length` values, on a grid whose `step` is given as a part of one patient's reach.
+
+        Rounding adds to that reach, and would swallow a share that is finer than the grid.
+        """
         if self.shares == 1:  # the site's part is private before it is rounded
             return mechanism
-        return replace(mechanism, noise=mechanism.noise * (1 + rounding) / math.sqrt(self.shares))
+        share = mechanism.noise * (1 + step * math.sqrt(length)) / math.sqrt(self.shares)
+        return replace(mechanism, noise=share and max(share, 2 * step))
 
     def run_noise(self, block: str) -> float:
         """The noise in a site's summed gradient when all steps are averaged, in clip bounds."""

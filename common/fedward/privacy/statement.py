@@ -9,7 +9,8 @@ from fedward.study.schema import Study, VerticalStudy
 
 SHARED_NOISE = (
     "The sites share the noise, so only their encrypted sum is private. That rests on the other sites adding their "
-    "shares and keeping them secret, and on the server following the protocol and not colluding with the key holder."
+    "shares and keeping them secret, and on the server following the protocol and not colluding with the key holder. "
+    "A patient who is seen at k of the sites is exposed as by k squared such runs."
 )
 
 

@@ -23,6 +23,7 @@ training:
   clip: 1
   clip_per: sample
   loss: focal
+  pgd: {steps: 8}
   aggregation: size
   momentum: 0
   averaging: 0

@@ -37,4 +37,5 @@ features:
   edss_change: {derive: change, of: edss, centre: 0, scale: 0.7}
 
 privacy: {epsilon: 3}
-training: {pgd: {steps: 8}}
+# A stronger attack hides weak effects, which large studies could otherwise learn.
+training: {pgd: {steps: 2}}
