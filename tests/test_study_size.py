@@ -15,7 +15,7 @@ from fedward.data.horizontal import read_windows
 from fedward.data.samples import Samples
 from fedward.evaluation import calibration, noised
 from fedward.models.build import build
-from fedward.models.deep_path import scaled, with_deep_path
+from fedward.models.deep_path import with_deep_path
 from fedward.models.trained import Model
 from fedward.privacy import statistics
 from fedward.privacy.accounting import EVERYONE, Mechanism
@@ -91,7 +91,7 @@ def test_a_scaled_block_gives_scaled_logits(study):
         pd.DataFrame(index=range(9)), random.uniform(0.5, 1, (9, *shape)).astype("f").round(), np.zeros(9)
     )
     before = model.logits(samples)
-    np.testing.assert_allclose(scaled(model, 1.7).logits(samples), 1.7 * before, atol=1e-4)
+    np.testing.assert_allclose(model.scaled(1.7).logits(samples), 1.7 * before, atol=1e-4)
 
 
 @pytest.mark.parametrize("spread", [0.5, 1, 3])

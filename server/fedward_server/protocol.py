@@ -17,7 +17,7 @@ from fedward.errors import Refusal
 from fedward.evaluation import calibration, convergence, noised
 from fedward.evaluation.exact import Results
 from fedward.models.build import build
-from fedward.models.deep_path import as_trained, scaled, with_deep_path
+from fedward.models.deep_path import as_trained, with_deep_path
 from fedward.models.trained import Model
 from fedward.privacy.accounting import Mechanism, epsilon
 from fedward.privacy.plan import BINS, RESIDUALS, make_plan, size_of, training_of
@@ -169,7 +169,7 @@ class Coordinator:
             doubt = state.arrays.get(f"{self.last}/doubt", calibration.FIRST_DOUBT)
             found = calibration.correction(mean.values, mean.noise * self.plan[RESIDUALS].noise, doubt)
             model = build(self.study, self.last).load(state.arrays[self.last])
-            state.arrays |= {self.last: scaled(model, found.factor).weights(), f"{self.last}/doubt": found.doubt}
+            state.arrays |= {self.last: model.scaled(found.factor).weights(), f"{self.last}/doubt": found.doubt}
             state.intercept += found.shift
 
     def evaluate(self, *, synthetic: bool) -> None:

@@ -19,10 +19,3 @@ def with_deep_path(study: HorizontalStudy, linear: np.ndarray) -> np.ndarray:
     model.head.weight[:, : small.head.in_features] = small.head.weight
     model.head.bias.copy_(small.head.bias)
     return model.weights()
-
-
-def scaled(model, factor):  # type: ignore
-    model.scaled(factor)
-    if type(model).__name__ == "FusionAttention":
-        model.head.weight[0, 0] += (factor - 1) / 4
-    return model

@@ -47,14 +47,16 @@ class FusionAttention(Block):
         self.gate = zero_linear(modalities + QUALITY_INDICATORS + 1, settings.heads, bias=False)
         self.head = zero_linear(1 + modalities)
 
-    @torch.no_grad()
     def sharpened(self) -> Self:
         """Where training starts: the average, times the root of the number of modalities.
 
         Logits of independent modalities should be added, and those of identical ones averaged. This lies between,
         and a small study's noise leaves it little chance to find its own scale.
         """
-        self.head.weight[0, 0] = ((self.head.in_features - 1) ** 0.5 - 1) / _SCALE_GAIN
+        return self.scaled((self.head.in_features - 1) ** 0.5)
+
+    def scaled(self, factor: float) -> Self:
+        super().scaled(factor).head.weight.data[0, 0] += (factor - 1) / _SCALE_GAIN  # the average passes the head by
         return self
 
     def attention(self, x: Tensor) -> Tensor:

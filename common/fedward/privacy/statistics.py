@@ -14,6 +14,8 @@ from fedward.study.schema import Study
 
 # A typical patient's residuals are far shorter than the bound. This lifts them above the noise, and clips a few.
 _RESIDUAL_GAIN = 2.5
+# They are divided by at least this many samples, or the clip would hide single confident mistakes.
+_FEWEST_COUNTED = 4
 # The curvature needs less precision than the gradient.
 CURVATURE_GAIN = 0.7
 RESIDUAL_COUNT = 5
@@ -49,7 +51,7 @@ def noised_residuals(
     gradient, curvature = (samples.label - risk)[:, None], (CURVATURE_GAIN * risk * (1 - risk))[:, None]
     with np.errstate(invalid="ignore"):  # a patient who is not finite is left out below
         rows = _RESIDUAL_GAIN * np.hstack([gradient * powers[:, :2], curvature * powers])
-    return add_noise(bounded_sum(rows, samples.patients(), per_patient), mechanism, bound=1)
+    return add_noise(bounded_sum(rows, samples.patients(), max(per_patient, _FEWEST_COUNTED)), mechanism, bound=1)
 
 
 def noised_bins(

@@ -1,5 +1,7 @@
 """The networks of `fusion.mode: joint`: encoders that give an embedding, and attention over those embeddings."""
 
+from typing import Self
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -92,6 +94,9 @@ class JointFusion(FusionAttention):
 
     def penalty(self, x: Tensor, logit: Tensor, intercept: float) -> Tensor | float:
         return super().penalty(x, logit, intercept) + self.settings.hidden_l2 * self.hidden.weight.square().sum()
+
+    def scaled(self, factor: float) -> Self:
+        return Block.scaled(self, factor)
 
     def _shares(self) -> Tensor:
         return torch.full([self.settings.heads], 1 / self.settings.heads, device=self.device())
