@@ -11,6 +11,7 @@ import pytest
 import timm
 import torch
 from PIL import Image
+from timm.models._hub import save_for_hf
 from safetensors.torch import save_file
 
 from fedward.data.assets import fetch_assets
@@ -73,20 +74,20 @@ def test_a_photographs_features_are_the_same_bits_whoever_else_is_at_the_site(fo
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("float32", 0.005), ("bfloat16", 0.04)])
-@pytest.mark.parametrize(
-    ("backbone", "dimensions", "options"),
-    [("resnet18.a1_in1k", 512, {}), ("vit_small_patch14_dinov2.lvd142m", 384, {"img_size": 224})],
-)
-def test_the_fast_image_path_agrees_with_the_published_model(
-    folder, tmp_path, backbone, dimensions, options, precision, tolerance
-):
+@pytest.mark.parametrize("transformer", [False, True])
+def test_the_fast_image_path_agrees_with_timms_own_model(folder, tmp_path, transformer, precision, tolerance):
     """The tolerance is a distance between vectors of length 1. A kit's weights are in half precision."""
-    spec = {"kind": "image", "backbone": f"timm/{backbone}", "dimensions": dimensions, "precision": precision}
+    spec, name, options = {"kind": "image", "precision": precision}, "resnet18.a1_in1k", {}
+    if transformer:  # untrained, and made for another size of picture
+        torch.manual_seed(0)
+        save_for_hf(timm.create_model("vit_tiny_patch16_384"), tmp_path / "vit", safe_serialization=True)
+        spec |= {"backbone": str(tmp_path / "vit"), "dimensions": 192}
+        name, options = f"local-dir:{tmp_path / 'vit'}", {"img_size": 224}
     fetch_assets(study := study_of(images=spec), tmp_path)
     found = features("images", folder, tmp_path, study=study, rows=slice(3))
     files = [folder / f"images/{patient}.jpg" for patient in found.keys["patient_id"]]
     pictures = np.stack([enhance(np.array(Image.open(path)), 2.0) for path in files])
-    model = timm.create_model(backbone, pretrained=True, num_classes=0, **options).eval().requires_grad_(False)
+    model = timm.create_model(name, pretrained=True, num_classes=0, **options).eval().requires_grad_(False)
     pixels = (pictures / 255 - model.pretrained_cfg["mean"]) / model.pretrained_cfg["std"]
     expected = torch.nn.functional.normalize(model(torch.tensor(pixels, dtype=torch.float32).permute(0, 3, 1, 2)))
     assert np.linalg.norm(found.rows - expected.numpy(), axis=1).max() < tolerance
