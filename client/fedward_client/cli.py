@@ -36,6 +36,9 @@ def join(
     cap: Annotated[float | None, typer.Option(help="The most epsilon that the data set may spend. At first 8.")] = None,
     fingerprint: Annotated[str | None, typer.Option(help="Stop unless the kit has this fingerprint.")] = None,
     allow_exact: Annotated[bool | None, typer.Option(help="Allow exact pooled test results, outside epsilon.")] = None,
+    allow_shared_noise: Annotated[
+        bool, typer.Option("--allow-shared-noise", help="Accept a study whose privacy rests on other sites' noise.")
+    ] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Approve without being asked.")] = False,
 ) -> None:
     """Show a study, its cost and its roster, and approve it."""
@@ -52,9 +55,12 @@ def join(
         typer.confirm("Approve this study?", abort=True)
         if LABELS in proposal.approval.holds:
             typer.confirm("Give the other sites training labels, as described above?", abort=True)
+        if proposal.relies_on_others() and not allow_shared_noise:
+            allow_shared_noise = typer.confirm("Rely on the other sites' noise, as described above?", abort=True)
         if allow_exact is None:
             allow_exact = typer.confirm("Allow exact pooled test results and a cohort table, outside epsilon?")
-    print(f"Approved. The sheet to sign is {proposal.accept(allow_exact=bool(allow_exact))}")
+    sheet = proposal.accept(allow_exact=bool(allow_exact), allow_shared_noise=allow_shared_noise)
+    print(f"Approved. The sheet to sign is {sheet}")
 
 
 @app.command()
