@@ -1,7 +1,7 @@
 """The peer of ms_run.py: FedAvg in Flower, with clients that take stock Opacus steps. Nothing is encrypted.
 
-The weights travel as one flat array, which Flower sends fastest. A large batch is taken in pieces, as Opacus's
-`BatchMemoryManager` does. The noise level is given, and the model is neither calibrated nor evaluated.
+The weights travel as one flat array, which Flower sends fastest. The noise level is given, and the model is neither
+calibrated nor evaluated.
 """
 
 import json
@@ -22,9 +22,7 @@ from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import ServerApp
 from flwr.serverapp.strategy import FedAvg
-from opacus import GradSampleModule
 from opacus.layers import DPLSTM
-from opacus.optimizers import DPOptimizer
 from scipy.special import logit
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
@@ -33,9 +31,7 @@ from fedward.models.objective import Objective
 from fedward.privacy.split import in_test
 from fedward.study.load import load_study
 from fedward.study.mapping import Mapping
-from private_step import peer_model
-
-PIECE_WINDOWS = 64  # smaller pieces are slower, and larger ones no faster
+from private_step import StockOpacus, peer_model
 
 
 class Site(flwr.client.NumPyClient):
@@ -45,42 +41,19 @@ class Site(flwr.client.NumPyClient):
         study, (data, mapping) = load_study("ms", task["settings"]), task["shards"][number]
         samples = read_windows(study, Path(data), Mapping.parse(mapping, "mapping")).samples
         self.samples = samples.take(~in_test(samples, study.split, bytes(32)))
-        self.training, self.objective = study.training, Objective(study.training, float(logit(study.event_rate)))
-        self.model = peer_model(study, samples.take(np.arange(1)), DPLSTM)
-        self.hooks = GradSampleModule(self.model, loss_reduction="sum")
+        self.training, self.model = study.training, peer_model(study, samples.take(np.arange(1)), DPLSTM)
         self.patient = self.samples.patients()
         self.patients = int(self.patient.max(initial=0)) + 1
         rate = task["learning_rate"] / (self.training.sample_rate * self.patients)
-        self.optimiser = DPOptimizer(
-            torch.optim.SGD(self.model.parameters(), lr=rate),
-            noise_multiplier=task["noise"],
-            max_grad_norm=self.training.clip,
-            expected_batch_size=None,
-            loss_reduction="sum",
-        )
+        objective = Objective(study.training, float(logit(study.event_rate)))
+        self.opacus = StockOpacus(self.model, objective, noise=task["noise"], rate=rate)
 
     def fit(self, parameters, config):
         vector_to_parameters(torch.tensor(parameters[0]), self.model.parameters())
         for _ in range(self.training.local_steps):
             drawn = np.random.default_rng().random(self.patients) < self.training.sample_rate
-            rows = np.flatnonzero(drawn[self.patient])
-            piece = np.searchsorted(self.patient[rows], self.patient[rows]) // PIECE_WINDOWS
-            for number in np.unique(piece):
-                self.optimiser.signal_skip_step(number != piece[-1])
-                self.step(self.samples.take(rows[piece == number]))
+            self.opacus.step(self.samples.take(drawn[self.patient]))
         return [parameters_to_vector(self.model.parameters()).detach().numpy()], self.patients, {}
-
-    def step(self, samples):
-        x, y, patient = map(torch.tensor, (samples.inputs(), samples.label, samples.patients()))
-        model, loss, share = self.model, self.objective.loss, self.training.pgd.weight
-        self.hooks.disable_hooks()
-        moved = self.objective.attack(model, x, y)
-        self.hooks.enable_hooks()
-        (loss(model.train(), x, y, 1 - share) + loss(model, moved, y, share)).backward()
-        for p in model.parameters():
-            p.grad_sample = p.new_zeros(int(patient[-1]) + 1, *p.shape).index_add_(0, patient, p.grad_sample)
-        self.optimiser.step()
-        self.optimiser.zero_grad(set_to_none=True)
 
 
 def read_task(folder):

@@ -1,7 +1,7 @@
 """One private step of the MS model, beside stock Opacus and beside a step without privacy.
 
 Both peers run our model's code from the same weights, with `DPLSTM` or `nn.LSTM` for the LSTM, and are checked to give
-the same logits. They take the batch whole, with its padding.
+the same logits. They take windows with their padding.
 
 The Opacus peer uses hooks: ghost clipping refuses a layer that runs twice. Its PGD runs with hooks off and asks only
 for the input's gradient. It clips per patient too, by adding each patient's per-window gradients. Its noise is torch's,
@@ -36,6 +36,7 @@ from fedward.study.load import load_study
 from fedward.study.mapping import Mapping
 
 warnings.filterwarnings("ignore", "Full backward hook")
+PIECE_WINDOWS = 128  # smaller pieces are slower, and larger ones no faster
 STATUS = Path("/proc/self/status")
 
 
@@ -85,27 +86,42 @@ def our_step(study, samples):
     )
 
 
-def opacus_step(study, samples):
-    objective, pgd = Objective(study.training, 0.0), study.training.pgd
-    model, patient = peer_model(study, samples, DPLSTM), torch.tensor(samples.patients())
-    wrapped, patients = GradSampleModule(model, loss_reduction="sum"), int(patient.max()) + 1
-    optimiser = DPOptimizer(
-        torch.optim.SGD(model.parameters(), lr=0.001), noise_multiplier=1, max_grad_norm=1, expected_batch_size=patients
-    )
+class StockOpacus:
+    """DP-SGD, clipped per patient. A large batch is taken in pieces, as Opacus's `BatchMemoryManager` does."""
 
-    def step():
-        x, y = torch.tensor(samples.inputs()), torch.tensor(samples.label)
-        wrapped.disable_hooks()
-        moved = objective.attack(model, x, y)
-        wrapped.enable_hooks()
-        optimiser.zero_grad(set_to_none=True)
-        (objective.loss(model.train(), x, y, 1 - pgd.weight) + objective.loss(model, moved, y, pgd.weight)).backward()
-        if patients < len(x):
+    def __init__(self, model, objective, *, noise, rate):
+        self.model, self.objective, self.hooks = model, objective, GradSampleModule(model, loss_reduction="sum")
+        self.optimiser = DPOptimizer(
+            torch.optim.SGD(model.parameters(), lr=rate),
+            noise_multiplier=noise,
+            max_grad_norm=objective.training.clip,
+            expected_batch_size=None,
+            loss_reduction="sum",
+        )
+
+    def step(self, samples):
+        x, y, patient = map(torch.tensor, (samples.inputs(), samples.label, samples.patients()))
+        piece = torch.searchsorted(patient, patient) // PIECE_WINDOWS
+        for number in piece.unique():
+            self.optimiser.signal_skip_step(bool(number != piece[-1]))
+            self.add(x[piece == number], y[piece == number], patient[piece == number])
+
+    def add(self, x, y, patient):
+        model, loss, share = self.model, self.objective.loss, self.objective.training.pgd.weight
+        self.hooks.disable_hooks()
+        moved = self.objective.attack(model, x, y)
+        self.hooks.enable_hooks()
+        (loss(model.train(), x, y, 1 - share) + loss(model, moved, y, share)).backward()
+        if (count := int(patient[-1] - patient[0]) + 1) < len(x):
             for p in model.parameters():
-                p.grad_sample = p.new_zeros(patients, *p.shape).index_add_(0, patient, p.grad_sample)
-        optimiser.step()
+                p.grad_sample = p.new_zeros(count, *p.shape).index_add_(0, patient - patient[0], p.grad_sample)
+        self.optimiser.step()
+        self.optimiser.zero_grad(set_to_none=True)
 
-    return step
+
+def opacus_step(study, samples):
+    model = peer_model(study, samples, DPLSTM)
+    return partial(StockOpacus(model, Objective(study.training, 0.0), noise=1, rate=1e-5).step, samples)
 
 
 def plain_step(study, samples):

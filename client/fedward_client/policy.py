@@ -144,8 +144,7 @@ class Proposal:
         return [f"  {line}" for line in list(difflib.unified_diff(before, now, n=0, lineterm=""))[2:] if line[0] != "@"]
 
     def relies_on_others(self) -> bool:
-        """Whether the study shares its noise, and this data set is one that needs protection."""
-        return self.approval.charter.study.privacy.noise == "shared" and math.isfinite(self.cap)
+        return self.approval.charter.study.privacy.noise == "shared"
 
     def accept(self, *, allow_exact: bool, allow_shared_noise: bool = False) -> Path:
         """Record the approval, and return the sheet for the people who sign it."""

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -18,6 +18,10 @@ from fedward.commands import (
     run_app,
 )
 from fedward.errors import FedwardError
+from fedward.startup import loading
+
+if TYPE_CHECKING:
+    from fedward.models.trained import Model
 
 app = make_app("Hospitals train one model together while every record stays at home.")
 Out = Annotated[Path, typer.Option("--out")]
@@ -211,7 +215,7 @@ def predict(
     from fedward.data.table import write_csv
     from fedward_deploy import api
 
-    found = api.predict(api.load_model(model), data, mapping=mapping, prevalence=prevalence, explain=explain)
+    found = api.predict(_load(model), data, mapping=mapping, prevalence=prevalence, explain=explain)
     write_csv(found.risks, out)
     for note in found.notes:
         print(note)
@@ -231,7 +235,14 @@ def evaluate(model: ModelArgument, data: DataOption, out: Out, mapping: MappingO
     """Test a model on your own labelled data. The report is exact, and stays here."""
     from fedward_deploy import api
 
-    _conclude(api.evaluate(api.load_model(model), data, out, mapping=mapping), out)
+    _conclude(api.evaluate(_load(model), data, out, mapping=mapping), out)
+
+
+def _load(model: Path) -> "Model":
+    with loading():
+        from fedward_deploy import api
+
+        return api.load_model(model)
 
 
 def _keep_inputs(inputs: list[Path | None], *outputs: Path | None) -> None:

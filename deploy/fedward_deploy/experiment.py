@@ -47,7 +47,9 @@ def run_experiment(experiment: Experiment, data: Path | None, mapping: Mapping, 
             write_atomic(
                 out / "experiment.json", dump_record("experiment", {"key": secrets.token_hex(32)}), secret=True
             )
-        source = data or synthetic_data(str(experiment.synthetic), out, patients=experiment.patients, seed=0)
+        source = data or synthetic_data(
+            str(experiment.synthetic), out, patients=experiment.patients, seed=0, variant=experiment.variant
+        )
         cells, frames = _Cells(experiment, source, mapping, out), []
         for seed in experiment.seeds:
             for number, (name, arm) in enumerate(arms.items(), 1):

@@ -14,7 +14,7 @@ from fedward_server.folder import ServerFolder
 def enrol(
     server: ServerFolder, study: Study, shards: Shards, sites: Path, *, runs: int = 1, experiment_key: str | None = None
 ) -> None:
-    """Simulated sites have no cap and allow exact test results: whoever simulates has all the data anyway."""
+    """Simulated sites have no cap, and allow exact test results and shared noise: their user has all the data."""
     folders = {
         name: SiteFolder(sites / name)
         if (sites / name / "identity.json").exists()
@@ -25,7 +25,7 @@ def enrol(
     for name, (data, mapping) in shards.items():
         kit = server.kit(study.name, name)
         Proposal.of(folders[name], kit, data, mapping, dataset=study.name, runs=runs, cap=math.inf).accept(
-            allow_exact=True
+            allow_exact=True, allow_shared_noise=True
         )
         if experiment_key:
             folders[name].approve(folders[name].approval(study.name).model_copy(update={"keep_scores": True}))

@@ -118,15 +118,15 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def synthetic_data(disease: str, folder: Path, *, patients: int | None, seed: int) -> Path:
+def synthetic_data(disease: str, folder: Path, *, patients: int | None, seed: int, variant: str = "") -> Path:
     """A synthetic cohort under `folder`. It appears whole or not at all, and is made once."""
     generator = diseases.generator(disease)
-    cohort = folder / f"synthetic-{patients or generator.DEFAULT_PATIENTS}-{seed}"
+    cohort = folder / f"synthetic-{patients or generator.DEFAULT_PATIENTS}-{seed}{variant and '-'}{variant}"
     if not cohort.exists():
         log.info("Making a synthetic %s cohort.", disease)
         draft = cohort.with_name(f".{cohort.name}.part")
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir(parents=True)
-        diseases.synthesise(disease, draft / generator.DATA_NAME, patients=patients, seed=seed)
+        diseases.synthesise(disease, draft / generator.DATA_NAME, patients=patients, seed=seed, variant=variant)
         draft.rename(cohort)
     return cohort / generator.DATA_NAME

@@ -11,8 +11,8 @@ import pytest
 import timm
 import torch
 from PIL import Image
-from timm.models._hub import save_for_hf
 from safetensors.torch import save_file
+from timm.models._hub import save_for_hf
 
 from fedward.data.assets import fetch_assets
 from fedward.data.modalities.embedded import Backbone, purge_cache

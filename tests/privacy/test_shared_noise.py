@@ -15,7 +15,7 @@ from fedward.study.load import load_study
 from fedward_client.accounts import accounts
 from fedward_proto import codec
 from fedward_proto.payloads_pb2 import Encrypted, Reply, Request
-from harness import SMALL_MS, DirectGrid, Network, summary
+from harness import SMALL_MS, DirectGrid, Network, cli, summary
 
 SHARED = "privacy.noise=shared"
 AUDITED = load_study("ms", [SHARED, "model.deep_weight=0", "training.pgd.steps=0"])
@@ -240,3 +240,19 @@ def test_the_audit_finds_shares_that_are_too_small(monkeypatch):
     share_of = Plan.share_of
     monkeypatch.setattr(Plan, "share_of", lambda plan, m: share_of(replace(plan, shares=6 * plan.shares), m))
     assert audited() > 3
+
+
+def test_join_takes_shared_noise_only_with_its_flag(tmp_path):
+    network = Network.ms(tmp_path, sites=1, patients=30, overrides=[SHARED], allow_shared_noise=True)
+    join = [
+        "join",
+        "--dir",
+        network.sites["site-01"].path,
+        network.server.kit("ms", "site-01"),
+        "--yes",
+        "--cap",
+        "inf",
+    ]
+    join += ["--data", tmp_path / "visits.csv"]
+    assert "Nothing was approved" in cli("fedward-client", *join, ok=False)
+    assert "colluding" in cli("fedward-client", *join, "--allow-shared-noise")

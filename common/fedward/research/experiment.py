@@ -51,6 +51,7 @@ class Experiment(Scale):
     study: str
     # The generator to use when no data is given.
     synthetic: str | None = None
+    variant: str = Field("", pattern=r"^[a-z]*$")
     arms: dict[str, Arm] = Field(min_length=1)
     # What `--reduced` changes. Its `set` is added to the experiment's.
     reduced: Scale = Scale(seeds=(0,))
