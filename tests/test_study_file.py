@@ -66,3 +66,20 @@ def test_imports_point_one_way(folder, barred):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 modules = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
                 assert not {module.split(".")[0] for module in modules} & {*barred, "pickle"}, path
+
+
+@pytest.mark.parametrize(
+    ("settings", "rate"),
+    [
+        ([], 3),
+        (["clip=1", "local_steps=3"], 0.5),
+        (["clip=null"], 0.5),
+        (["proximal_mu=2"], 0.25),
+        (["optimiser=adam"], 0.01),
+        (["clip=1", "learning_rate=3"], 3),
+    ],
+)
+def test_the_default_learning_rate_follows_the_other_settings_and_is_then_fixed(settings, rate):
+    study = load_study("ms", [f"training.{setting}" for setting in settings])
+    assert study.training.learning_rate == pytest.approx(rate)
+    assert type(study).parse(study.model_dump(mode="json"), "stored") == study

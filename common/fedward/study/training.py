@@ -1,10 +1,15 @@
 """How one block of a study is trained."""
 
+import math
 from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
 from fedward.study.settings import Settings
+
+# Past this many times the default clip, few gradients are clipped, and the default learning rate falls no further.
+_WIDEST_CLIP = 6
+_ADAM_RATE = 0.01
 
 
 class Adversarial(Settings):
@@ -46,6 +51,16 @@ class Training(Settings):
     def _rounds_within_maximum(self) -> Self:
         if self.rounds > self.max_rounds:
             raise ValueError(f"rounds ({self.rounds}) is above max_rounds ({self.max_rounds})")
+        return self
+
+    @model_validator(mode="after")
+    def _default_rate_fits_the_other_settings(self) -> Self:
+        """With no rate given, a round goes about as far as under the defaults."""
+        if "learning_rate" not in self.model_fields_set:
+            wider = min((self.clip or math.inf) / type(self).model_fields["clip"].default, _WIDEST_CLIP)
+            rate = self.learning_rate / wider / (self.local_epochs or self.local_steps)
+            rate /= max(1, 2 * rate * (self.proximal_mu + self.weight_decay))
+            vars(self)["learning_rate"] = rate if self.optimiser == "sgd" else _ADAM_RATE
         return self
 
     @model_validator(mode="after")
