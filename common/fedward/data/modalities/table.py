@@ -32,17 +32,23 @@ class TableReader(Reader):
         return dict.fromkeys(empty.tolist(), "the row has no values") | self.measured.problems(self.spec.numeric)
 
     def features(self, groups: Sequence[np.ndarray], assets: Path, cache: Path | None) -> Features:
-        days = self.keys["date"].rank(method="dense").fillna(0).to_numpy()
-        return Features([self._sample(group, days[group, None]) for group in groups], self.problems())
-
-    def _sample(self, group: np.ndarray, days: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
         """Each column's newest value, or the mean of those of one date. A missing value becomes the centre."""
-        values = self.values[group]
-        if not (known := ~np.isnan(values)).any():
-            return None
-        newest = known & (days == np.where(known, days, 0).max(axis=0))
-        row = np.where(newest, values, 0).sum(axis=0) / np.maximum(newest.sum(axis=0), 1)
-        present, outside = known[:, self.column_starts], self.measured.out_of_range[group].sum()
+        rows = np.concatenate([np.zeros(0, int), *groups])
+        owner = np.arange(len(groups)).repeat([len(group) for group in groups])
+
+        def by_sample(combine: np.ufunc, values: np.ndarray) -> np.ndarray:
+            combine.at(combined := np.zeros((len(groups), *values.shape[1:])), owner, values.astype(float))
+            return combined
+
+        values, days = self.values[rows], self.keys["date"].rank(method="dense").fillna(0).to_numpy()[rows, None]
+        known = ~np.isnan(values)
+        newest = known & (days == by_sample(np.maximum, np.where(known, days, 0))[owner])
+        means = by_sample(np.add, np.where(newest, values, 0)) / np.maximum(by_sample(np.add, newest), 1)
+        present = by_sample(np.add, known[:, self.column_starts])
+        count, outside = present.sum(axis=1), by_sample(np.add, self.measured.out_of_range[rows].sum(axis=1))
         # One impossible value casts doubt on its neighbours, so it costs more than a blank.
-        quality = [present.any(axis=0).mean(), (present.sum() / (present.sum() + outside)) ** 2]
-        return row / np.sqrt(len(self.column_starts)), np.array(quality)
+        quality = np.column_stack([(present > 0).mean(axis=1), (count / np.maximum(count + outside, 1)) ** 2])
+        samples = zip(means / np.sqrt(len(self.column_starts)), quality, strict=True)
+        return Features(
+            [sample if any_ else None for sample, any_ in zip(samples, count, strict=True)], self.problems()
+        )
