@@ -54,7 +54,7 @@ def cli(program, *arguments, ok=True, typed=""):
     )
     output = done.stdout + done.stderr
     assert (done.returncode == 0) == ok, output
-    assert "Traceback" not in output, output
+    assert "Traceback" not in output and "nanobind: leaked" not in output, output
     return output
 
 
