@@ -114,7 +114,7 @@ def test_an_auroc_that_is_mostly_noise_is_not_printed():
 
 def test_more_of_a_patients_samples_count_as_the_study_grows():
     study = load_study("ms")
-    limits = [statistics.counted_samples(study, make_plan(study), BINS, "predictor", [n] * 10) for n in (5, 500, 10**7)]
+    limits = [statistics.counted_samples(study, make_plan(study), BINS, "predictor", [n] * 10) for n in (5, 500, 10**8)]
     assert limits[0] == 4 < limits[1] < limits[2] == 64
 
 

@@ -143,15 +143,16 @@ def serve(folder: SiteFolder, *, device: str, stay: bool) -> None:
         except BaseException as error:
             ended.put(error)
 
-    serving = 0
+    threads = []
     for approval in folder.approvals():
         responder = Responder(folder, approval.charter.study.name, device)
         responder.tidy()
         if responder.idle() and not stay and not approval.holds:
             log.info("%s: every approved run is done. `fedward-client join` approves another.", responder.study)
         else:
-            threading.Thread(target=attend, args=[responder], daemon=True).start()
-            serving += 1
+            threads.append(threading.Thread(target=attend, args=[responder], daemon=True))
+            threads[-1].start()
+    serving = len(threads)
     while serving:
         with suppress(OSError):
             (folder.path / "alive").touch()  # for health checks
@@ -159,6 +160,8 @@ def serve(folder: SiteFolder, *, device: str, stay: bool) -> None:
             if error := ended.get(timeout=5):
                 raise error
             serving -= 1
+    for thread in threads:  # one that is still freeing its tensors as Python exits would abort the process
+        thread.join()
 
 
 def _attend(responder: Responder, one_at_a_time: threading.Lock, *, stay: bool) -> None:

@@ -99,7 +99,7 @@ def privacy(
     plan = make_plan(chosen, rounds, sites=sites)
     found = statement(chosen, plan)
     size = advice.advice(chosen, rounds, patients=patients, sites=sites) if found["epsilon"] else {}
-    width = forecast(plan, patients=patients, sites=sites, test_share=chosen.split.test, event_rate=chosen.event_rate)
+    width = forecast(chosen, plan, patients=patients, sites=sites)
     if as_json:
         return print(
             json.dumps(found | {"forecast": {"patients": patients, "sites": sites, "auroc_width": width} | size})

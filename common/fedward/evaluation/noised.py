@@ -7,7 +7,8 @@ from scipy.special import expit, logit, ndtr, ndtri
 
 from fedward.evaluation import metrics
 from fedward.privacy.plan import BINS, Plan
-from fedward.privacy.statistics import BIN_COUNT, BIN_EDGES
+from fedward.privacy.statistics import BIN_COUNT, BIN_EDGES, counted_samples
+from fedward.study.schema import Study
 
 TOO_FEW = "too few patients"
 ABANDONED = "the key holder was lost, and under shared noise a sum is not made twice"
@@ -51,15 +52,15 @@ def from_bins(bins: np.ndarray, noise: float, patients: float, event_rate: float
     }
 
 
-def forecast(plan: Plan, *, patients: int, sites: int, test_share: float, event_rate: float) -> float:
+def forecast(study: Study, plan: Plan, *, patients: int, sites: int) -> float:
     """The width of the AUROC's interval, for equal sites and a model whose AUROC is 0.75."""
-    gap = 2**0.5 * ndtri(0.75)
+    gap, rate = 2**0.5 * ndtri(0.75), study.event_rate
     edges = np.array([-np.inf, *BIN_EDGES, np.inf])
-    bins = np.diff(ndtr(edges / gap + np.array([[gap / 2], [-gap / 2]]))) * [[1 - event_rate], [event_rate]]
-    tested = max(patients * test_share, 1)
-    low, high = _auroc_interval(
-        bins, _draws(bins, plan[BINS].noise * plan.noise_factor(np.ones(sites)) / tested, tested)
-    )
+    bins = np.diff(ndtr(edges / gap + np.array([[gap / 2], [-gap / 2]]))) * [[1 - rate], [rate]]
+    tested, sizes = max(patients * study.split.test, 1), [patients * (1 - study.split.test) / sites] * sites
+    bins *= study.privacy.samples_per_patient / counted_samples(study, plan, BINS, list(study.blocks())[-1], sizes)
+    noise = plan[BINS].noise * plan.noise_factor(np.ones(sites)) / tested
+    low, high = _auroc_interval(bins, _draws(bins, noise, tested))
     return min(high - low, 1.0)
 
 

@@ -30,13 +30,15 @@ _MOST_ROOM = 16
 def counted_samples(study: Study, plan: Plan, name: str, block: str, sizes: Sequence[float]) -> float:
     """How many of a patient's samples count in full in the residuals or the bins.
 
-    Weighting patients down biases a statistic, and a higher limit adds noise to it. So the limit rises with the study's
-    size, for as long as the noise stays below the sampling error. Any limit keeps the bound on one patient.
+    Weighting patients down biases a statistic, and a higher limit adds noise to it. So the limit rises slowly once the
+    noise is below the sampling error. Any limit keeps the bound on one patient.
     """
     patients = study.split.test / (1 - study.split.test) if name == BINS else 1  # for each training patient
     sampling = _SPREAD * math.sqrt(patients / plan.unweighted(block, sizes))
     noise = plan[name].noise * plan.noise_factor(plan.per_patient(block, sizes))
-    return study.privacy.samples_per_patient * max(1, sampling / max(noise, sampling / _MOST_ROOM))
+    return study.privacy.samples_per_patient * min(
+        max(1, math.sqrt(sampling / noise) if noise else math.inf), _MOST_ROOM
+    )
 
 
 def noised_size(samples: Samples, mechanism: Mechanism) -> np.ndarray:
