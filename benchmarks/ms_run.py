@@ -11,6 +11,7 @@ take one turn of SUPERLINK_ROUNDS rounds. A short run favours the peer, since mo
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import tempfile
@@ -83,7 +84,8 @@ def grpc(folder, sites):
 
 
 def superlink(folder, sites):
-    address, app = f"127.0.0.1:{free_port()}", folder / "app"
+    first, *ports = low_ports(1 + sites)
+    address, app = f"127.0.0.1:{first}", folder / "app"
     app.mkdir(exist_ok=True)
     (app / "app.py").write_text("import flower_peer as p\nclient_app = p.client_app\nserver_app = p.server_app\n")
     (app / "pyproject.toml").write_text(APP.format(folder=json.dumps(str(folder))))
@@ -100,11 +102,24 @@ def superlink(folder, sites):
         local = ["--insecure", "--host", "127.0.0.1", "--port"]
         start("flower-superlink", *local, address.split(":")[1], "--disable-runtime-dependency-installation")
         wait_for(address)
-        for site in range(sites):
-            start("flower-supernode", *local, free_port(), "--superlink", address, "--node-config", f"site={site}")
+        nodes = [
+            start("flower-supernode", *local, port, "--superlink", address, "--node-config", f"site={site}")
+            for site, port in enumerate(ports)
+        ]
         run = start("flwr", "run", app, "peer", "--stream")
-        while run.poll() is None and not (folder / "model.npy").exists():
+        while all(process.poll() is None for process in (run, *nodes)) and not (folder / "model.npy").exists():
             time.sleep(0.1)
+
+
+def low_ports(count):
+    """Free ports below those of outgoing connections, one of which could take a port before its SuperNode starts."""
+    found = []
+    for port in range(20_000, 32_768):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            found.append(port)
+        if len(found) == count:
+            return found
+    raise OSError("There are too few free ports.")
 
 
 def stop(process):
