@@ -31,7 +31,8 @@ from fedward.models.objective import Objective
 from fedward.privacy.split import in_test
 from fedward.study.load import load_study
 from fedward.study.mapping import Mapping
-from private_step import StockOpacus, peer_model
+from padded_model import peer_model
+from private_step import StockOpacus
 
 
 class Site(flwr.client.NumPyClient):

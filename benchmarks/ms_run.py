@@ -36,7 +36,7 @@ from fedward_deploy.simulate import Layout, deal, free_port
 from fedward_deploy.warm import Job, Warm
 from fedward_server.fedavg import damping
 from flower_peer import wait_for
-from private_step import peer_model
+from padded_model import peer_model
 
 PATIENTS = {"small": 517, "large": 2068}
 TURNS = {"small": 2, "large": 1}

@@ -1,7 +1,6 @@
 """One private step of the MS model, beside stock Opacus and beside a step without privacy.
 
-Both peers run our model's code from the same weights, with `DPLSTM` or `nn.LSTM` for the LSTM, and are checked to give
-the same logits. They take windows with their padding.
+Both peers run padded_model.py, with `DPLSTM` or `nn.LSTM` for the LSTM.
 
 The Opacus peer uses hooks: ghost clipping refuses a layer that runs twice. Its PGD runs with hooks off and asks only
 for the input's gradient. It clips per patient too, by adding each patient's per-window gradients. Its noise is torch's,
@@ -27,13 +26,13 @@ from torch import nn
 
 from fedward import diseases
 from fedward.data.horizontal import read_windows
-from fedward.models.build import build
 from fedward.models.layers import Transposed
 from fedward.models.objective import Objective
 from fedward.privacy.accounting import EVERYONE, Mechanism
 from fedward.privacy.step import local_update
 from fedward.study.load import load_study
 from fedward.study.mapping import Mapping
+from padded_model import our_model, peer_model
 
 warnings.filterwarnings("ignore", "Full backward hook")
 PIECE_WINDOWS = 128  # smaller pieces are slower, and larger ones no faster
@@ -43,29 +42,6 @@ STATUS = Path("/proc/self/status")
 @register_grad_sampler(Transposed)
 def transposed_sample(layer, activations, backprops):
     return {layer.weight: activations[0].mT @ backprops}
-
-
-def our_model(study):
-    """Away from the starting weights, at which the head is zero and most gradients with it."""
-    model = build(study, "predictor")
-    return model.load(model.weights() + np.random.default_rng(0).normal(0, 0.02, model.size()))
-
-
-def stock_lstm(kind, ours):
-    lstm = kind(ours.from_input.in_features, ours.from_state.in_features, batch_first=True)
-    weights = {"weight_ih_l0": ours.from_input.weight, "weight_hh_l0": ours.from_state.weight}
-    lstm.load_state_dict(weights | {"bias_ih_l0": ours.from_input.bias, "bias_hh_l0": 0 * ours.from_input.bias})
-    return lstm
-
-
-def peer_model(study, samples, lstm):
-    model, x = our_model(study).eval(), torch.tensor(samples.inputs())
-    streams, expected = model.streams, model(x)
-    streams.onward, streams.backward = stock_lstm(lstm, streams.onward), stock_lstm(lstm, streams.backward)
-    streams.recur = lambda onward, backward: (streams.onward(onward)[0], streams.backward(backward)[0])
-    with torch.no_grad():
-        torch.testing.assert_close(model(x), expected)
-    return model.train().requires_grad_()
 
 
 def batch(study, size):

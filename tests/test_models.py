@@ -45,28 +45,35 @@ def stock_layer(ours):
 
 def reference_streams(streams, visits):
     """The paper's equations on one window with no padding, from torch's own LSTM and Transformer layers."""
-    lstm = nn.LSTM(FEATURES, 64, bidirectional=True).requires_grad_(False)
-    for suffix, ours in (("", streams.onward), ("_reverse", streams.backward)):
-        getattr(lstm, f"weight_ih_l0{suffix}").copy_(ours.from_input.weight)
-        getattr(lstm, f"weight_hh_l0{suffix}").copy_(ours.from_state.weight)
-        getattr(lstm, f"bias_ih_l0{suffix}").copy_(ours.from_input.bias)
-        getattr(lstm, f"bias_hh_l0{suffix}").zero_()
+    weights = {}
+    for suffix, ours in (("l0", streams.onward), ("l0_reverse", streams.backward)):
+        weights |= {f"weight_ih_{suffix}": ours.from_input.weight, f"weight_hh_{suffix}": ours.from_state.weight}
+        weights |= {f"bias_ih_{suffix}": ours.from_input.bias, f"bias_hh_{suffix}": torch.zeros(256)}
     back = torch.arange(0, len(visits), 4).flip(0)
-    tokens = streams.embed(visits[-1 - back]) + streams.positions[-1 - back]
+    tokens = streams.embed(visits[-1 - back]) + streams.positions[back]
     for ours in streams.encoder:
         tokens = stock_layer(ours)(tokens)
     key, value = streams.key_value(tokens).chunk(2, 1)
-    states = lstm(visits)[0]
+    states = torch.func.functional_call(nn.LSTM(FEATURES, 64, bidirectional=True), weights, visits)[0]
     return torch.cat(
         [((states @ streams.query.weight.T @ key.T / 128**0.5).softmax(1) @ value).mean(0), states[-1, :64]]
     )
 
 
-def test_the_streams_equal_torchs_own_layers(model):
-    lengths = list(range(1, 13))
-    x = windows(lengths)
-    expected = [reference_streams(model.streams, row[-length:, :-1]) for row, length in zip(x, lengths, strict=True)]
-    torch.testing.assert_close(model.streams(x[..., :-1], x[..., -1]), torch.stack(expected), atol=1e-4, rtol=1e-4)
+def streams_of(model, x):
+    return model.streams(x[..., :-1], model.streams.prepare(x[..., -1].sign()))
+
+
+# Few windows of one token, enough of them to skip attention, and nothing else.
+@pytest.mark.parametrize("lengths", [[1], [*range(1, 13)], [5, 1, 12, 3, 2, 9, 4] * 5, [2, 4, 1, 3] * 5])
+def test_the_streams_and_their_gradients_equal_torchs_own_layers(lengths):
+    model, x = shaken(build(STUDY, "predictor")).requires_grad_(), windows(lengths).requires_grad_()
+    plain = [reference_streams(model.streams, row[-length:, :-1]) for row, length in zip(x, lengths, strict=True)]
+    both = streams_of(model, x), torch.stack(plain)
+    torch.testing.assert_close(*both, atol=1e-4, rtol=1e-4)
+    wanted, direction = [x, *model.streams.parameters()], torch.randn_like(both[0])
+    gradients = (torch.autograd.grad(each, wanted, direction, materialize_grads=True) for each in both)
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize("kind", [Padded, Packed])
@@ -78,10 +85,15 @@ def test_an_encoder_layer_equals_torchs_own_in_either_layout(model, kind, length
     torch.testing.assert_close(found[real > 0], expected[real > 0], atol=1e-5, rtol=1e-5)
 
 
-def test_the_recorded_lstm_equals_the_native_one():
-    model = shaken(build(load_study("ms", ["model.deep_weight=1", "model.dropout=0"]), "predictor"))
+def test_a_prepared_network_serves_many_passes_and_refuses_a_gradient_that_it_has_overwritten(model):
     x = windows([2, 7, 12])
-    torch.testing.assert_close(model.train()(x), model.eval()(x), atol=1e-4, rtol=1e-4)
+    network = model.prepared_for(x)
+    for moved in (x + 0.1 * step * model.movable(x) for step in range(3)):
+        moved.requires_grad_()
+        torch.testing.assert_close(*(torch.autograd.grad(each(moved).sum(), moved) for each in (network, model)))
+    first, _ = network(moved), network(x)
+    with pytest.raises(RuntimeError, match="overwritten"):
+        first.sum().backward()
 
 
 def test_padding_changes_no_output(model):
@@ -93,11 +105,6 @@ def test_padding_changes_no_output(model):
     torch.testing.assert_close(model(littered), plain)
     alone = torch.cat([model(row[None, -length:]) for row, length in zip(x[:6], lengths, strict=False)])
     torch.testing.assert_close(alone, plain[:6], atol=1e-4, rtol=1e-4)
-    groups = list(model.groups(x))
-    assert len(groups) > 1
-    assert sorted(torch.cat([rows for rows, _ in groups]).tolist()) == list(range(len(x)))
-    for rows, trimmed in groups:
-        torch.testing.assert_close(model(trimmed), plain[rows], atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("stride", [1, 2, 3, 5, 7, 20])
@@ -105,7 +112,7 @@ def test_any_stride_keeps_the_index_visit(stride):
     model, seen = build(load_study("ms", [f"model.stride={stride}"]), "predictor"), []
     model.streams.embed.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0]))
     model(x := windows([12]))
-    assert torch.equal(seen[0][0, -1], x[0, -1, :-1])
+    assert torch.equal(seen[0][-1], x[0, -1, :-1])
 
 
 def test_pgd_raises_the_loss_and_moves_only_real_continuous_inputs_within_its_radius(model):
@@ -161,9 +168,9 @@ def test_fusion_starts_as_the_average_and_gives_a_missing_modality_no_weight():
 
 
 def test_the_lstm_starts_with_the_latest_changes_in_its_state():
-    streams, x = build(load_study("ms"), "predictor").eval().streams, 0.2 * windows([5, 12])
+    model, x = build(load_study("ms"), "predictor").eval(), 0.2 * windows([5, 12])
     changes = x[:, -3:, :-1].diff(dim=1).flip(1).flatten(1)
-    state = streams(x[..., :-1], x[..., -1].sign())[:, -64:]
+    state = streams_of(model, x)[:, -64:]
     torch.testing.assert_close(state[:, FEATURES : 3 * FEATURES], 0.47 * changes, atol=0.05, rtol=0.05)
 
 

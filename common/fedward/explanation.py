@@ -46,9 +46,9 @@ def _by_visit(block: Block, study: Cohort, inputs: Inputs) -> tuple[np.ndarray, 
     widths = [len(feature.levels) if feature.kind == "category" else 1 for feature in study.features.values()]
     shares = np.zeros((*samples.window.shape, len(widths)), np.float32)
     for start in range(0, len(samples), _BATCH):
-        for rows, x in block.eval().groups(block.tensor(samples.inputs(slice(start, start + _BATCH)))):
-            found = np.add.reduceat(_integrate(block, x), np.cumsum(widths) - widths, axis=2)
-            shares[start + rows.cpu().numpy(), -x.shape[1] :] = found
+        rows = slice(start, start + _BATCH)
+        found = _integrate(block.eval(), block.tensor(samples.inputs(rows)))
+        shares[rows] = np.add.reduceat(found, np.cumsum(widths) - widths, axis=2)
     baseline = block.logits(replace(samples, rows=np.zeros_like(samples.rows)))
     sample, place = np.nonzero(samples.window >= 0)
     visits = pd.DataFrame(shares[sample, place], sample, [f"from_{name}" for name in study.features], float)
@@ -60,10 +60,10 @@ def _by_visit(block: Block, study: Cohort, inputs: Inputs) -> tuple[np.ndarray, 
 
 def _integrate(block: Block, x: torch.Tensor) -> np.ndarray:
     """Gauss-Legendre quadrature along the line from the centre. The last column marks real visits, and stays."""
-    features, total = x[..., :-1], torch.zeros_like(x[..., :-1])
+    network, features, total = block.prepared_for(x), x[..., :-1], torch.zeros_like(x[..., :-1])
     for node, weight in zip(*np.polynomial.legendre.leggauss(_STEPS), strict=True):
         point = (features * float(node + 1) / 2).requires_grad_()
-        total += float(weight) / 2 * torch.autograd.grad(block(torch.cat([point, x[..., -1:]], 2)).sum(), point)[0]
+        total += float(weight) / 2 * torch.autograd.grad(network(torch.cat([point, x[..., -1:]], 2)).sum(), point)[0]
     return (total * features).cpu().numpy()
 
 

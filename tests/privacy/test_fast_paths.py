@@ -12,21 +12,21 @@ from fedward.data.samples import Samples
 from fedward.models.block import Block, zero_linear
 from fedward.models.build import build
 from fedward.models.objective import Objective
-from fedward.privacy import gradients, step
+from fedward.privacy import gradients, step, tables
 from fedward.privacy.gradients import PatientGradients
 from fedward.privacy.step import clipped_sum
 from fedward.study.load import load_study
 from fedward.study.training import Adversarial, Training
 
 PLAIN, ADVERSARIAL = Objective(Training(), -1.0), Objective(Training(pgd=Adversarial(steps=3)), -1.0)
-# The visits in each window of each patient. Some have only windows of one token, which skip the query's layer.
+# The visits in each window of each patient. Enough have one token for those to skip attention.
 PATIENTS = [[1], [2, 3], *[[4]] * 20, [5], [12], [2, 3, 4, 5, 6, 7], [*range(1, 13)] * 4, [3]]
 
 
 @pytest.fixture(params=["gram", "formed", "cheaper"])
 def method(request, monkeypatch):
     if request.param != "cheaper":
-        monkeypatch.setattr(gradients._Layout, "gram_is_cheaper", lambda *_: request.param == "gram")
+        monkeypatch.setattr(gradients, "_gram_is_cheaper", lambda *_: request.param == "gram")
 
 
 def network(*settings):
@@ -54,7 +54,7 @@ def tensors(samples):
 
 
 def by_autograd(model, samples):
-    """A row a patient, each from their own backward pass through torch's native LSTM."""
+    """A row a patient, each from their own backward pass."""
     (x, y, patient), parameters = tensors(samples), list(model.eval().requires_grad_().parameters())
     losses = (PLAIN.loss(model, x[patient == p].requires_grad_(), y[patient == p]) for p in patient.unique())
     found = [nn.utils.parameters_to_vector(torch.autograd.grad(loss, parameters)) for loss in losses]
@@ -64,11 +64,12 @@ def by_autograd(model, samples):
 
 def recorded(model, samples):
     x, y, patient = tensors(samples)
-    batches = [(patient[rows], partial(PLAIN.loss, model, inputs, y[rows])) for rows, inputs in model.groups(x)]
-    return PatientGradients(model.train(), batches, int(patient.max()) + 1)
+    return PatientGradients(model.train(), patient, partial(PLAIN.loss, model, x, y), int(patient.max()) + 1)
 
 
-@pytest.mark.parametrize("setting", ["stride=4", "stride=1", "streams=lstm", "join=concatenation"])
+@pytest.mark.parametrize(
+    "setting", ["stride=4", "stride=1", "streams=lstm", "streams=transformer", "join=concatenation"]
+)
 def test_lengths_and_weighted_sums_equal_those_of_plain_autograd(method, setting):
     model = network(f"model.{setting}")
     samples = cohort(model)
@@ -88,7 +89,7 @@ def test_chunks_tables_and_partial_sums_change_no_result(monkeypatch):
     model = network()
     whole = clipped_sum(model, cohort(model), PLAIN, clip=0.1)
     monkeypatch.setattr(step, "_CHUNK_SAMPLES", 30)
-    monkeypatch.setattr(gradients, "_EMPTY_PLACES", 0)
+    monkeypatch.setattr(tables, "_EMPTY_PLACES", 0)
     monkeypatch.setattr(gradients, "_TERMS", 7)
     assert np.linalg.norm(clipped_sum(model, cohort(model), PLAIN, clip=0.1) - whole) < 1e-5 * np.linalg.norm(whole)
 
@@ -138,17 +139,17 @@ def test_a_patient_s_length_is_the_same_whether_or_not_gradients_are_formed(monk
     model, lengths = Undecided().requires_grad_(False), []
     x, y, patient = tensors(cancelling(1e6, 1e-7, 6))
     for gram in (True, False):
-        monkeypatch.setattr(gradients._Layout, "gram_is_cheaper", lambda *_, gram=gram: gram)
+        monkeypatch.setattr(gradients, "_gram_is_cheaper", lambda *_, gram=gram: gram)
         loss = partial(Objective(Training(), 0.0).loss, model, x, y)
-        lengths.append(PatientGradients(model, [(patient, loss)], 4).lengths)
+        lengths.append(PatientGradients(model, patient, loss, 4).lengths)
     torch.testing.assert_close(*lengths, rtol=2e-3, atol=0)
 
 
-def test_the_attack_s_shortcuts_give_the_plain_gradient():
-    model = network()
-    x = tensors(cohort(model))[0].requires_grad_()
-    plain, fast = (torch.autograd.grad(model.train(mode)(x).sum(), x)[0] for mode in (True, False))
-    torch.testing.assert_close(fast, plain, atol=1e-5, rtol=1e-4)
+def test_the_bound_holds_where_the_squares_of_a_gradient_underflow(method):
+    """The input is large enough for the product to count, though the output's gradient has no square."""
+    model, owner = Undecided().requires_grad_(False), torch.arange(1)
+    found = PatientGradients(model, owner, lambda: 1e-24 * model.layer(torch.full((1, 64), 1e18)).sum(), 1)
+    assert 64e-6 <= found.lengths < torch.inf
 
 
 def test_a_row_s_attack_depends_on_no_other_row():
@@ -162,7 +163,7 @@ def test_a_row_s_attack_depends_on_no_other_row():
 def test_a_layer_with_no_known_sampler_or_with_other_rows_is_refused():
     model, owner = Undecided().requires_grad_(False), torch.arange(2)
     with pytest.raises(ValueError, match="does not keep rows"):
-        PatientGradients(model, [(owner, lambda: model(torch.ones(3, 64)).sum())], 2)
+        PatientGradients(model, owner, lambda: model(torch.ones(3, 64)).sum(), 2)
     model.norm = nn.BatchNorm1d(64)
     with pytest.raises(TypeError, match="BatchNorm1d"):
-        PatientGradients(model, [], 2)
+        PatientGradients(model, owner, None, 2)

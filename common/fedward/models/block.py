@@ -1,6 +1,6 @@
 """What the private step needs from a network."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Self
 
 import numpy as np
@@ -21,9 +21,9 @@ class Block(nn.Module):
 
     head: nn.Linear
 
-    def groups(self, x: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Rows that are cheap to run together, and their inputs."""
-        yield torch.arange(len(x), device=x.device), x
+    def prepared_for(self, x: Tensor) -> Callable[[Tensor], Tensor]:
+        """The network, for many inputs with the padding of `x`. Only its latest pass has a gradient."""
+        return self
 
     def movable(self, x: Tensor) -> Tensor:
         """1 where an adversary may move the input."""
@@ -72,8 +72,8 @@ class Block(nn.Module):
         self.eval()
         found = np.zeros(len(samples))
         for start in range(0, len(samples), _SCORING_BATCH):
-            for rows, x in self.groups(self.tensor(samples.inputs(slice(start, start + _SCORING_BATCH)))):
-                found[start + rows.cpu().numpy()] = self(x).cpu().numpy()
+            rows = slice(start, start + _SCORING_BATCH)
+            found[rows] = self(self.tensor(samples.inputs(rows))).cpu().numpy()
         return found
 
 

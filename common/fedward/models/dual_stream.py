@@ -3,73 +3,23 @@
 The input is [windows, visits, features + 1]. Windows are padded on the left, and the last column marks real visits.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fedward.models.block import Block, zero_linear
-from fedward.models.layers import Feedback, Transposed
-from fedward.models.packing import Packed, Padded
+from fedward.models.layers import Transposed, positions_of
+from fedward.models.packing import Padded
+from fedward.models.recurrence import Recurrence, Unrolled
+from fedward.models.windows import Tokens, Visits, locate
 from fedward.study.schema import Network
 
-# With fewer windows than this, running the padding costs less than a second pass.
-_SMALLEST_GROUP = 16
-# Up to this many tokens a window, broadcasting beats matrix products.
-_FEW_TOKENS = 4
-# What the LSTM's state starts as: a visit times the first, and changes times the second, to stay where tanh is nearly
-# straight. The third brings the changes back to about the size of the linear path's inputs.
-_VISIT_SCALE, _CHANGE_SCALE, _MEMORY_GAIN = 0.25, 0.5, 3.0
-_OPEN_GATE = 4.0
-
-
-class Recurrence(nn.Module):
-    """One direction of an LSTM, from linear layers so that each patient's gradient can be read off them."""
-
-    def __init__(self, inputs: int, hidden: int) -> None:
-        super().__init__()
-        self.from_input = nn.Linear(inputs, 4 * hidden)
-        self.from_state = Feedback(hidden, 4 * hidden)
-
-    def forward(self, x: Tensor) -> Tensor:
-        """On torch's own kernel, which shows hooks nothing."""
-        start, bias = x.new_zeros(1, len(x), self.from_state.in_features), self.from_input.bias
-        weights = [self.from_input.weight, self.from_state.weight, bias, torch.zeros_like(bias)]
-        return torch.lstm(x, (start, start), weights, True, 1, 0.0, x.requires_grad, False, True)[0]
-
-    @torch.no_grad()
-    def remember_changes(self) -> None:
-        """Start with a state that holds the last visit, its change from the one before, and then earlier changes.
-
-        A random LSTM blurs the order of visits, and noised steps are too few to sharpen it. A state too narrow for a
-        visit and its change stays random.
-        """
-        features, hidden = self.from_input.in_features, self.from_state.in_features
-        if (used := hidden - hidden % features) < 2 * features:
-            return
-        from_input, from_state = (layer.weight.zero_().chunk(4)[2] for layer in (self.from_input, self.from_state))
-        self.from_input.bias.view(4, -1)[:] = _OPEN_GATE * torch.tensor([[1], [-1], [0], [1]])
-        from_input[:features].fill_diagonal_(_VISIT_SCALE)
-        from_input[features : 2 * features].fill_diagonal_(_CHANGE_SCALE)
-        passed = torch.tensor(_OPEN_GATE).sigmoid().item() ** 2  # by the gates, on the way in and out
-        from_state[features:used, : used - features].fill_diagonal_(1)
-        from_state[features : 2 * features, :features].fill_diagonal_(-_CHANGE_SCALE / _VISIT_SCALE / passed)
-
-
-def _unrolled(directions: Sequence[Recurrence], inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-    """The same states as each direction's own, with the gates in view of hooks. All directions step together."""
-    driven = [direction.from_input(x) for direction, x in zip(directions, inputs, strict=True)]
-    weights = torch.stack([direction.from_state.weight for direction in directions]).mT
-    states = [cell := weights.new_zeros(len(driven), len(driven[0]), weights.shape[1])]
-    for step, gates in enumerate(torch.stack(driven).unbind(2)):
-        enter, forget, candidate, leave = (torch.baddbmm(gates, states[-1], weights) if step else gates).chunk(4, dim=2)
-        cell = torch.addcmul(forget.sigmoid() * cell, enter.sigmoid(), candidate.contiguous().tanh())
-        states.append(leave.sigmoid() * cell.tanh())
-    history = torch.stack(states, dim=2)
-    for direction, before, gates in zip(directions, history[:, :, :-1], driven, strict=True):
-        direction.from_state(before, gates)
-    return history[:, :, 1:].unbind()
+# It brings the changes in the LSTM's starting state back to about the size of the linear path's inputs.
+_MEMORY_GAIN = 3.0
 
 
 class EncoderLayer(nn.Module):
@@ -85,24 +35,17 @@ class EncoderLayer(nn.Module):
         self.dropout = nn.Dropout(network.dropout)
 
     def forward(self, tokens: Tensor, layout: Padded) -> Tensor:
-        mixed = layout.pack(_attend(layout.spread(self.project(tokens)), layout.hidden, self.heads))
+        mixed = layout.attend(self.project(tokens), self.heads)
         tokens = self.first_norm(tokens + self.dropout(self.merge(mixed)))
         return self.second_norm(tokens + self.dropout(self.contract(self.expand(tokens).relu())))
 
 
-def _attend(projected: Tensor, hidden: Tensor, heads: int) -> Tensor:
-    """Self-attention, from each token's query, key and value side by side."""
-    windows, tokens, _ = projected.shape
-    if tokens == 1:
-        return projected.chunk(3, dim=2)[2]
-    scale = (projected.shape[2] / (3 * heads)) ** -0.5
-    if tokens <= _FEW_TOKENS:
-        query, key, value = projected.view(windows, tokens, 1, 3, heads, -1).unbind(3)
-        scores = torch.add(hidden[..., None], (key * query.transpose(1, 2)).sum(4), alpha=scale)
-        return (scores.softmax(1)[..., None] * value).sum(1).flatten(2)
-    query, key, value = projected.view(windows, tokens, 3, heads, -1).permute(2, 0, 3, 1, 4).flatten(1, 2).unbind()
-    scores = torch.baddbmm(hidden.repeat_interleave(heads, 0), key, query.mT, alpha=scale)
-    return scores.softmax(1).mT.bmm(value).unflatten(0, (windows, heads)).transpose(1, 2).flatten(2)
+class Prepared(NamedTuple):
+    """What follows from a batch's padding and the weights alone."""
+
+    visits: Visits
+    tokens: Tokens
+    lstm: Unrolled | None
 
 
 class Streams(nn.Module):
@@ -131,43 +74,41 @@ class Streams(nn.Module):
             self.query = Transposed(width)
             self.key_value = nn.Linear(width, 2 * width, bias=False)
         # Positions count back from the index visit, so padding moves none of them.
-        angle = torch.arange(window - 1, -1, -1)[:, None] * 10_000 ** (-torch.arange(0, width, 2) / width)
+        angle = torch.arange(window)[:, None] * 10_000 ** (-torch.arange(0, width, 2) / width)
         self.register_buffer("positions", torch.stack([angle.sin(), angle.cos()], dim=2).flatten(1), persistent=False)
 
-    def forward(self, x: Tensor, real: Tensor) -> Tensor:
-        strided = slice((x.shape[1] - 1) % self.stride, None, self.stride)  # always keeps the index visit
-        states = self._states(x, real) if self.used != "transformer" else x
-        memory = [states[:, -1, : self.memory]] if self.memory else []
-        if self.used == "lstm":
-            return torch.cat([_mean(states, real), *memory], dim=1)
-        layout = (Packed if self._unwatched(x) and x.shape[1] > self.stride else Padded)(real[:, strided])
-        tokens = layout.pack(self.embed(x[:, strided].contiguous()) + self.positions[-x.shape[1] :][strided])
-        for layer in self.encoder:
-            tokens = layer(tokens, layout)
-        if not self.crossed:
-            parts = [_mean(states, real)] if self.used == "both" else []
-            return torch.cat([*parts, _mean(layout.spread(tokens), layout.real), *memory], dim=1)
-        key, value = layout.spread(self.key_value(tokens)).chunk(2, dim=2)
-        if layout.real.shape[1] > 1:
-            scores = torch.baddbmm(layout.hidden, self.query(key), states.mT, alpha=key.shape[2] ** -0.5)
-            value = _mean(scores.softmax(1).mT, real)[..., None] * value
-        return torch.cat([value.sum(1), *memory], dim=1)
+    def prepare(self, real: Tensor) -> Prepared:
+        visits, tokens = locate(real, self.stride)
+        lstm = None if self.used == "transformer" else Unrolled([self.onward, self.backward], visits)
+        return Prepared(visits, tokens, lstm)
 
-    def _unwatched(self, x: Tensor) -> bool:
-        """Whether the CPU's shortcuts are open. In training they are not: hooks need each layer, and a row a window."""
-        return not self.training and x.is_cpu
+    def forward(self, x: Tensor, prepared: Prepared) -> Tensor:
+        (visits, tokens, lstm), flat, parts = prepared, x.flatten(0, 1), []
+        if lstm:
+            with positions_of(visits.window):
+                states = self.dropout(lstm(flat.index_select(0, visits.places).view(2, -1, x.shape[2])))
+            if not self.crossed:
+                parts.append(_sum(torch.cat(states.unbind(), dim=1) * visits.share, visits.window, len(x)))
+        if self.used != "lstm":
+            with positions_of(tokens.window):
+                found = self.embed(flat.index_select(0, tokens.places)) + self.positions.index_select(0, tokens.back)
+                for layer in self.encoder:
+                    found = layer(found, tokens)
+                found = self._attended(found, tokens, states, visits) if self.crossed else found * tokens.share
+            parts.append(_sum(found, tokens.window, len(x)))
+        if self.memory:
+            parts.append(states.flatten(0, 1).index_select(0, visits.final))
+        return torch.cat(parts, dim=1)
 
-    def _states(self, x: Tensor, real: Tensor) -> Tensor:
-        """Each direction reads the real visits first, so padding reaches no state that is used."""
-        visits, length = x.shape[1], real.sum(1, keepdim=True).long()
-        steps = torch.arange(visits, device=x.device)
-        onward, backward = self.recur(_reorder(x, (steps - length) % visits), x.flip(1))
-        return self.dropout(torch.cat([_reorder(onward, (steps + length) % visits), backward.flip(1)], dim=2))
-
-    def recur(self, onward: Tensor, backward: Tensor) -> Sequence[Tensor]:
-        if self._unwatched(onward):
-            return self.onward(onward), self.backward(backward)
-        return _unrolled([self.onward, self.backward], [onward, backward])
+    def _attended(self, encoded: Tensor, tokens: Tokens, states: Tensor, visits: Visits) -> Tensor:
+        """Each token's value, times the mean attention that its window's states give it."""
+        key, value = self.key_value(encoded).chunk(2, dim=1)
+        if not tokens.several:
+            return value
+        keys = tokens.spread(self.query(key))
+        scores = torch.baddbmm(tokens.hidden, keys, visits.spread(states).mT, alpha=key.shape[1] ** -0.5)
+        attention = tokens.pack(scores.softmax(1).bmm(visits.spread_share))
+        return value * (nn.functional.pad(attention, (0, 0, 0, tokens.alone), value=1) if tokens.alone else attention)
 
 
 class DualStream(Block):
@@ -186,12 +127,12 @@ class DualStream(Block):
             gains[len(gains) - self.streams.memory :] = _MEMORY_GAIN
             self.register_buffer("gains", gains, persistent=False)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, prepared: Prepared | None = None) -> Tensor:
         real = x[..., -1].detach()
         x = torch.where(real[..., None] > 0, x[..., :-1], 0)
         parts = [x[:, -1], x.sum(1) / real.sum(1, keepdim=True)] if self.network.linear_path else []
         if self.streams:
-            deep = self.gains * self.streams(x, real)
+            deep = self.gains * self.streams(x, prepared or self.streams.prepare(real))
             # The same value with a shorter gradient, which leaves most of a patient's clip bound to the output layer.
             parts.append(deep.detach().lerp(deep, self.network.stream_pace) if self.training else deep)
         return self.head(torch.cat(parts, dim=1))[:, 0]
@@ -202,23 +143,12 @@ class DualStream(Block):
         own = sum(parameter.numel() for parameter in self.head.parameters())
         return np.repeat([self.network.stream_pace, 1], [self.size() - own, own])
 
-    def groups(self, x: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Windows with the same number of Transformer tokens, without the padding that all of them share."""
-        length, order = x[..., -1].sum(1).nan_to_num().clamp(1, x.shape[1]).long().sort()
-        start = 0
-        for end in ((length - 1) // self.network.stride).unique_consecutive(return_counts=True)[1].cumsum(0).tolist():
-            if end == len(x) or (self.streams and min(end - start, len(x) - end) >= _SMALLEST_GROUP):
-                yield order[start:end], x[order[start:end], -int(length[end - 1]) :]
-                start = end
+    def prepared_for(self, x: Tensor) -> Callable[[Tensor], Tensor]:
+        return partial(self, prepared=self.streams.prepare(x[..., -1])) if self.streams else self
 
     def movable(self, x: Tensor) -> Tensor:
         return x[..., -1:] * self.continuous
 
 
-def _mean(x: Tensor, real: Tensor) -> Tensor:
-    return (x * (real / real.sum(1, keepdim=True))[..., None]).sum(1)
-
-
-def _reorder(x: Tensor, order: Tensor) -> Tensor:
-    rows = order + x.shape[1] * torch.arange(len(x), device=x.device)[:, None]
-    return x.flatten(0, 1).index_select(0, rows.flatten()).view(x.shape)
+def _sum(x: Tensor, window: Tensor, windows: int) -> Tensor:
+    return x.new_zeros(windows, x.shape[1]).index_add_(0, window, x)

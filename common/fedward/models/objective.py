@@ -1,7 +1,6 @@
 """The training loss: cross-entropy or focal, corrected for randomised labels, with adversarial copies."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -39,15 +38,13 @@ class Objective:
             weight = weight * torch.where(y == 1, alpha, 1 - alpha) * miss**self.training.focal_gamma
         return (penalty - weight * log_p).sum()
 
-    def batches(self, model: Block, x: Tensor, y: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    def rows(self, model: Block, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The rows to train on: the sample that each came from, its input and its weight in the loss."""
-        pgd = self.training.pgd
-        for source, clean in model.groups(model.augment(x)):
-            if pgd.steps:
-                weight = clean.new_tensor([1 - pgd.weight, pgd.weight]).repeat_interleave(len(source))
-                yield source.repeat(2), torch.cat([clean, self.attack(model, clean, y[source])]), weight
-            else:
-                yield source, clean, clean.new_ones(len(source))
+        pgd, source, clean = self.training.pgd, torch.arange(len(x), device=x.device), model.augment(x)
+        if not pgd.steps:
+            return source, clean, clean.new_ones(len(x))
+        weight = clean.new_tensor([1 - pgd.weight, pgd.weight]).repeat_interleave(len(x))
+        return source.repeat(2), torch.cat([clean, self.attack(model, clean, y)]), weight
 
     def attack(self, model: Block, x: Tensor, y: Tensor) -> Tensor:
         """Projected gradient descent within a box around each row's continuous inputs.
@@ -58,9 +55,9 @@ class Objective:
         step = pgd.step_size * model.movable(x)
         away = (1 - 2 * y).to(x.dtype)
         shift = torch.zeros_like(x)
-        model.eval()
+        network = model.eval().prepared_for(x)
         for _ in range(pgd.steps):
             moved = (x + shift).requires_grad_()
-            (gradient,) = torch.autograd.grad(model(moved), moved, away)
+            (gradient,) = torch.autograd.grad(network(moved), moved, away)
             shift = shift.addcmul_(step, gradient.sign()).clamp_(-pgd.radius, pgd.radius)
         return x + shift

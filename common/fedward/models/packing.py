@@ -1,9 +1,12 @@
-"""Two ways to hold the tokens of windows that are padded on the left."""
+"""Two ways to hold the tokens of windows that are padded on the left, and attention within each window."""
 
 import math
 
 import torch
 from torch import Tensor
+
+# Up to this many tokens a window, broadcasting beats matrix products.
+_FEW_TOKENS = 4
 
 
 class Padded:
@@ -23,6 +26,9 @@ class Padded:
         """From this layout to [windows, places, ...]. What stands in the padding means nothing."""
         return tokens
 
+    def attend(self, projected: Tensor, heads: int) -> Tensor:
+        return self.pack(_attend(self.spread(projected), self.hidden, heads))
+
 
 class Packed(Padded):
     """[tokens, ...], so that no layer works on padding. With `real` on the CPU, nothing waits for `device`."""
@@ -40,3 +46,16 @@ class Packed(Padded):
 
     def spread(self, tokens: Tensor) -> Tensor:
         return tokens.index_select(0, self._tokens).unflatten(0, self.real.shape)
+
+
+def _attend(projected: Tensor, hidden: Tensor, heads: int) -> Tensor:
+    """Self-attention, from each token's query, key and value side by side."""
+    windows, tokens, _ = projected.shape
+    scale = (projected.shape[2] / (3 * heads)) ** -0.5
+    if tokens <= _FEW_TOKENS:
+        query, key, value = projected.view(windows, tokens, 1, 3, heads, -1).unbind(3)
+        scores = torch.add(hidden[..., None], (key * query.transpose(1, 2)).sum(4), alpha=scale)
+        return (scores.softmax(1)[..., None] * value).sum(1).flatten(2)
+    query, key, value = projected.view(windows, tokens, 3, heads, -1).permute(2, 0, 3, 1, 4).flatten(1, 2).unbind()
+    scores = torch.baddbmm(hidden.repeat_interleave(heads, 0), key, query.mT, alpha=scale)
+    return scores.softmax(1).mT.bmm(value).unflatten(0, (windows, heads)).transpose(1, 2).flatten(2)

@@ -1,145 +1,156 @@
 """The length of each patient's gradient, and a weighted sum of those gradients, from one backward pass.
 
 Opacus treats a row of the batch as the unit of privacy. Here the unit is a patient, who has any number of samples
-and adversarial copies. So each layer's inputs and output gradients are regrouped into one row a patient, and those
-rows go to a sampler that Opacus has registered for the layer.
+and adversarial copies. So each layer's inputs and output gradients are regrouped by patient, for a sampler that Opacus
+has registered for the layer.
 
 A linear layer's gradient is a sum of outer products, one for each position (a sample, visit or token). Where patients
 have few positions it is never formed: Gram matrices give its length, and one matrix product gives the weighted sum.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator
+from functools import cache
 
 import torch
-from opacus.grad_sample import GradSampleHooksFastGradientClipping as Opacus
+from opacus.grad_sample import GradSampleModule as Opacus
 from torch import Tensor, nn
 from torch.linalg import vector_norm
 
-from fedward.models.layers import Feedback, Transposed
-from fedward.privacy.tape import Batch, Call, record
+from fedward.models.layers import Inlined, Transposed
+from fedward.privacy.tables import Tables
+from fedward.privacy.tape import Call, cat, record
 
-# Their samplers add over every position between the first and last dimension, which is what regrouping relies on.
-_SAMPLED_AS = {nn.Linear: nn.Linear, Feedback: nn.Linear, Transposed: nn.Linear, nn.LayerNorm: nn.LayerNorm}
-# A sum in single precision has at most this many terms. It is then wrong by at most `_SLACK` times the sum of their
-# lengths, in any order of addition; the 256 covers the weighting, and Gram matrices in double precision.
-_TERMS = 1024
-_SLACK = (_TERMS + 256) * 2.0**-24
-# With more empty places than this, a second table costs less.
-_EMPTY_PLACES = 128
+_KNOWN = nn.Linear, Inlined, Transposed, nn.LayerNorm
+# In single precision a sum of n products is wrong by at most about n of these times their lengths, in any order.
+_UNIT = 2.0**-24
+# The most terms in one weighted sum. `_SPARE` more units cover the weighting, and the rounding of the margins.
+_TERMS, _SPARE = 1024, 64
+_SLACK = (_TERMS + _SPARE) * _UNIT
+# Squares underflow in a vector shorter than this, so margins count it as this long.
+_SHORTEST = 2.0**-50
 
 
 class PatientGradients:
     """`lengths` bounds the length of each patient's gradient as `add_to` computes it, rounding included.
 
     Outer products that nearly cancel have a short sum, but leave rounding errors in proportion to their own lengths.
-    So each length has a margin in proportion to those. Every linear layer adds to it, whether its gradients are formed
-    or not: that choice depends on the other patients, and a patient's weight must not. As in any floating-point sum,
-    one patient can still change how the others' terms are rounded.
+    So each length has margins in proportion to those, for the Gram matrices and for the weighted sum. Every linear
+    layer adds to them, whether its gradients are formed or not: that choice depends on the other patients, and a
+    patient's weight must not. As in any floating-point sum, one patient can still change how the others' are rounded.
     """
 
-    def __init__(self, model: nn.Module, batches: Iterable[Batch], patients: int) -> None:
-        layers = [module for module in model.modules() if _parameters(module)]
-        if unknown := [layer for layer in layers if type(layer) not in _SAMPLED_AS]:
+    def __init__(self, model: nn.Module, owner: Tensor, loss: Callable[[], Tensor], patients: int) -> None:
+        layers = [module for module in model.modules() if module._parameters]
+        if unknown := [layer for layer in layers if type(layer) not in _KNOWN]:
             raise TypeError(f"No per-patient gradient is known for {type(unknown[0]).__name__}.")
-        self._formed: dict[Tensor, Tensor] = {}
-        self._factored: dict[Tensor, Call] = {}
-        self._norms: list[Tensor] = []
-        self._terms: list[Tensor] = []
-        layouts: dict[tuple[tuple[int, int], ...], _Layout] = {}
-        tape = record(layers, batches)
-        while tape:  # each layer's record is freed as soon as it has been read
-            layer, calls = tape.popitem()
-            key = tuple((id(call.owner), call.activation.shape[1:-1].numel()) for call in calls)
-            layouts[key] = layouts.get(key) or _Layout(calls, patients)
-            self._read(layer, calls, layouts[key])
-        norms = self._norms + [vector_norm(gradient, dim=1) for gradient in self._formed.values()]
-        margin = _SLACK * vector_norm(torch.stack(self._terms), dim=0)
-        self.lengths = vector_norm(torch.stack(norms), dim=0).to(margin.dtype) + margin
+        alike: dict[Tensor, dict[nn.Module, Call]] = {}
+        for layer, call in record(layers, owner, loss).items():
+            swapped = Call(call.owner, call.backprop, call.activation)
+            alike.setdefault(call.owner, {})[layer] = swapped if isinstance(layer, Transposed) else call
+        with torch.inference_mode():
+            self._groups = [_Group(Tables(own, patients), calls) for own, calls in alike.items()]
+            squares = torch.stack([square for group in self._groups for square in group.squares]).sum(0)
+            terms = vector_norm(torch.cat([terms for group in self._groups for terms in group.terms], dim=1), dim=1)
+            self.lengths = squares.sqrt().to(terms.dtype) + _SLACK * terms
 
-    def _read(self, layer: nn.Module, calls: Sequence[Call], layout: "_Layout") -> None:
-        activation, backprop = _join([call.activation for call in calls]), _join([call.backprop for call in calls])
-        if isinstance(layer, Transposed):
-            activation, backprop = backprop, activation
-        kind, wanted = _SAMPLED_AS[type(layer)], _parameters(layer)
-        tables = list(zip(layout.tables(activation), layout.tables(backprop), strict=True))
-        if isinstance(layer, nn.Linear):
-            each = (vector_norm(activation, dim=1) + (layer.bias is not None)) * vector_norm(backprop, dim=1)
-            self._terms.append(_cat([table.sum(1) for table in layout.tables(each)]))
-            if layout.gram_is_cheaper(layer):
-                weight, *wanted = wanted
-                precise = ((activations, backprops.double()) for activations, backprops in tables)
-                self._norms += _sample(Opacus.NORM_SAMPLERS[kind], layer, [weight], precise)
-                self._factored[weight] = Call(layout.owner, activation[:-1], backprop[:-1])
-        formed = _sample(Opacus.GRAD_SAMPLERS[kind], layer, wanted, tables)
-        self._formed |= {parameter: gradient.flatten(1) for parameter, gradient in zip(wanted, formed, strict=True)}
-
+    @torch.inference_mode()
     def add_to(self, sums: dict[Tensor, Tensor], weights: Tensor) -> None:
         """Add each patient's gradient, times their weight, to each parameter's sum, if its length is finite."""
         finite = self.lengths.isfinite()
         everyone = bool(finite.all())
-        for parameter, gradient in self._formed.items():
-            part = weights @ gradient if everyone else weights[finite] @ gradient[finite]
-            sums[parameter] += part.view_as(parameter)
+        for group in self._groups:
+            for parameter, part in group.weighted(weights, None if everyone else finite):
+                sums[parameter].add_(part.view_as(parameter))
+
+
+class _Group:
+    """Layers that have the same positions.
+
+    squares  [patients], which add up to a bound on the squared length in these layers
+    terms    [patients, linear layers]: the sum of the lengths of the outer products
+    """
+
+    def __init__(self, tables: Tables, calls: dict[nn.Module, Call]) -> None:
+        self._tables, self.squares, self.terms = tables, list[Tensor](), list[Tensor]()
+        self._formed: dict[Tensor, list[Tensor]] = {}  # table by table
+        self._factored: dict[Tensor, Call] = {}
+        linear = {layer: call for layer, call in calls.items() if isinstance(layer, nn.Linear)}
+        if linear:
+            self._read_weights(linear)
+            self._add_margins(linear)
+        vectors: dict[Tensor, Tensor] = {
+            layer.bias: c.backprop for layer, c in linear.items() if layer.bias is not None
+        }
+        for layer, call in calls.items():
+            if isinstance(layer, nn.LayerNorm):
+                vectors |= _sample(nn.LayerNorm, layer, [layer.weight, layer.bias], call.activation, call.backprop)
+        self._vectors = list(vectors)
+        if vectors:
+            self._side_by_side = torch.cat([tables.sums(part) for part in vectors.values()], dim=1)
+            self.squares.append(vector_norm(self._side_by_side, dim=1).square())
+
+    def _read_weights(self, calls: dict[nn.Linear, Call]) -> None:
+        tables = self._tables
+        shared = cache(tables.of)  # the two layers of a recurrence have one output
+        for layer, call in calls.items():
+            if _gram_is_cheaper(tables, layer):
+                self._factored[layer.weight] = call
+                self.squares.append(cat([*map(_squared_length, tables.of(call.activation), tables.of(call.backprop))]))
+            else:
+                pairs, weight = zip(tables.of(call.activation), shared(call.backprop), strict=True), layer.weight
+                self._formed[weight] = [_sample(nn.Linear, layer, [weight], *pair)[weight].flatten(1) for pair in pairs]
+                self.squares.append(cat([vector_norm(part, dim=1) for part in self._formed[weight]]).square())
+
+    def _add_margins(self, calls: dict[nn.Linear, Call]) -> None:
+        inputs = torch.stack([vector_norm(call.activation, dim=1) for call in calls.values()], dim=1)
+        outputs = torch.stack([vector_norm(call.backprop, dim=1) for call in calls.values()], dim=1)
+        terms = self._tables.sums((inputs + _SHORTEST) * (outputs + _SHORTEST))
+        units = terms.new_tensor([(sum(layer.weight.shape) + _SPARE) * _UNIT for layer in calls])
+        self.terms.append(terms)
+        self.squares.append((terms.square() * units).sum(1))
+
+    def weighted(self, weights: Tensor, only: Tensor | None) -> Iterator[tuple[Tensor, Tensor]]:
+        """Parameters, and parts of their weighted sums over all patients or `only` some."""
+
+        def kept(x: Tensor, patients: Tensor | slice = slice(None)) -> Tensor:
+            return x if only is None else x[only[patients]]
+
+        if self._vectors:
+            total = kept(weights) @ kept(self._side_by_side)
+            yield from zip(self._vectors, total.split([len(parameter) for parameter in self._vectors]), strict=True)
+        for parameter, formed in self._formed.items():
+            for rows, part in zip(self._tables.rows, formed, strict=True):
+                yield parameter, kept(weights[rows], rows) @ kept(part, rows)
+        scale = kept(weights[owner := self._tables.owner, None], owner)
         for parameter, call in self._factored.items():
-            owner, activation, backprop = call if everyone else (each[finite[call.owner]] for each in call)
-            for start in range(0, len(owner), _TERMS):
-                some = slice(start, start + _TERMS)
-                sums[parameter] += (backprop[some] * weights[owner[some], None]).T @ activation[some]
+            activation, backprop = kept(call.activation, owner), kept(call.backprop, owner)
+            if activation.shape[1] < backprop.shape[1]:
+                activation = activation * scale
+            else:
+                backprop = backprop * scale
+            for start in range(0, len(scale), _TERMS):
+                yield parameter, backprop[start : start + _TERMS].T @ activation[start : start + _TERMS]
 
 
-class _Layout:
-    """How a layer's positions make tables of one row a patient. Neighbours with like numbers of them share a table."""
-
-    def __init__(self, calls: Sequence[Call], patients: int) -> None:
-        self.owner = torch.cat([c.owner.repeat_interleave(c.activation.shape[1:-1].numel()) for c in calls])
-        counts = torch.bincount(self.owner, minlength=patients)
-        self._shapes = _shapes(counts.tolist())
-        used = torch.arange(max(width for _, width in self._shapes), device=counts.device) < counts[:, None]
-        source = torch.full_like(used, len(self.owner), dtype=torch.long)
-        bands = source.masked_scatter_(used, self.owner.argsort(stable=True)).split([rows for rows, _ in self._shapes])
-        self._sources = [band[:, :width].flatten() for band, (_, width) in zip(bands, self._shapes, strict=True)]
-
-    def tables(self, joined: Tensor) -> list[Tensor]:
-        pairs = zip(self._sources, self._shapes, strict=True)
-        return [joined.index_select(0, source).view(*shape, *joined.shape[1:]) for source, shape in pairs]
-
-    def gram_is_cheaper(self, layer: nn.Linear) -> bool:
-        gram = 2 * sum(rows * width**2 for rows, width in self._shapes) * (layer.in_features + layer.out_features)
-        return gram < sum(rows * width for rows, width in self._shapes) * layer.in_features * layer.out_features
+def _gram_is_cheaper(tables: Tables, layer: nn.Linear) -> bool:
+    gram = 2 * sum(rows * width**2 for rows, width in tables.shapes) * (layer.in_features + layer.out_features)
+    return gram < sum(rows * width for rows, width in tables.shapes) * layer.in_features * layer.out_features
 
 
-def _shapes(counts: Sequence[int]) -> list[tuple[int, int]]:
-    """The rows and width of each table."""
-    shapes, rows, width, used = [], 0, 0, 0
-    for count in counts:
-        if (rows + 1) * max(width, count) - (used + count) > _EMPTY_PLACES:
-            shapes.append((rows, width))
-            rows = width = used = 0
-        rows, width, used = rows + 1, max(width, count), used + count
-    return [*shapes, (rows, width)]
-
-
-def _cat(parts: list[Tensor]) -> Tensor:
-    return torch.cat(parts) if len(parts) > 1 else parts[0]
-
-
-def _join(parts: Sequence[Tensor]) -> Tensor:
-    """A row a position, then a row of zeros for the empty places of a table."""
-    return torch.cat([*(part.flatten(0, -2) for part in parts), parts[0].new_zeros(1, parts[0].shape[-1])])
-
-
-def _parameters(layer: nn.Module) -> list[Tensor]:
-    return [parameter for parameter in layer._parameters.values() if parameter is not None]
+def _squared_length(activations: Tensor, backprops: Tensor) -> Tensor:
+    """Opacus's norm sampler adds in single precision, which would need a margin in the square of the positions."""
+    products = activations.bmm(activations.mT).mul_(backprops.bmm(backprops.mT))
+    return products.sum((1, 2), dtype=torch.float64)
 
 
 def _sample(
-    sampler: Callable, layer: nn.Module, wanted: Sequence[Tensor], tables: Iterable[tuple[Tensor, Tensor]]
-) -> list[Tensor]:
+    kind: type[nn.Module], layer: nn.Module, wanted: list[Tensor], activations: Tensor, backprops: Tensor
+) -> dict[Tensor, Tensor]:
+    """Each row's gradient."""
     for parameter in wanted:
         parameter.requires_grad_(True)  # the samplers skip frozen parameters
     try:
-        found = [sampler(layer, [activations], backprops) for activations, backprops in tables]
+        return dict(Opacus.GRAD_SAMPLERS[kind](layer, [activations], backprops))
     finally:
         for parameter in wanted:
             parameter.requires_grad_(False)
-    return [_cat([each[parameter] for each in found]) for parameter in wanted]

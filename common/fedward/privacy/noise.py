@@ -9,6 +9,8 @@ from fedward.privacy.accounting import Mechanism
 
 # Where torch keeps the 624 words of its CPU generator, in the bytes of its state.
 _TORCH_WORDS = slice(24, 24 + 624 * 8)
+# Noise is drawn in pieces that stay in the processor's cache.
+_BLOCK = 2**13
 
 
 def secure_generator() -> np.random.Generator:
@@ -37,10 +39,11 @@ def sample_patients(count: int, mechanism: Mechanism) -> np.ndarray:
 
 
 def add_noise(total: np.ndarray, mechanism: Mechanism, *, bound: float) -> np.ndarray:
-    """Noise a sum to which one patient adds a vector of length at most `bound`."""
-    noised = secure_generator().standard_normal(np.shape(total))
-    noised *= mechanism.noise * bound
-    noised += total
+    """Noise a sum to which one patient adds a vector of length at most `bound`. An array of doubles is overwritten."""
+    noised, generator = np.asarray(total, float, order="C"), secure_generator()
+    for start in range(0, noised.size, _BLOCK):
+        part = noised.reshape(-1)[start : start + _BLOCK]
+        part += mechanism.noise * bound * generator.standard_normal(len(part))
     return noised
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -41,16 +41,15 @@ def local_update(
     """
     refresh_torch()
     training = objective.training
-    start = model.weights()
-    change = np.zeros(len(start))
+    start, change = cache(model.weights), np.zeros(model.size())  # one plain step never reads the weights
     rate = training.learning_rate * ((1 + math.cos(math.pi * progress)) / 2 if training.schedule == "cosine" else 1)
     descend, bound = _optimiser(training, rate, start, change), training.clip or 1.0
     for step, (batch, divisor) in enumerate(_draws(as_units(samples, training), training, mechanism, size)):
         if step:
-            model.load(start + change)
+            model.load(start() + change)
         if training.clip is None:
-            total = _plain_sum(model, batch, objective)
-            change[:] = model.weights() - start  # running statistics move in the forward pass
+            before, total = start(), _plain_sum(model, batch, objective)
+            change[:] = model.weights() - before  # running statistics move in the forward pass
         else:
             total = clipped_sum(model, batch, objective, clip=training.clip)
         noised = add_noise(total, mechanism, bound=bound) if noise_on == "step" else total
@@ -68,7 +67,9 @@ def as_units(samples: Samples, training: Training) -> Samples:
 
 def _draws(samples: Samples, training: Training, mechanism: Mechanism, size: float) -> Iterator[tuple[Samples, float]]:
     """Each step's batch, and what its summed gradient is divided by."""
-    if training.local_epochs is None:
+    if training.local_epochs is None and mechanism.sample_rate == 1:
+        yield from [(samples, size)] * mechanism.steps
+    elif training.local_epochs is None:
         patient = samples.patients()
         for _ in range(mechanism.steps):
             drawn = sample_patients(patient.max(initial=-1) + 1, mechanism)
@@ -80,16 +81,18 @@ def _draws(samples: Samples, training: Training, mechanism: Mechanism, size: flo
                 yield samples.take(np.sort(rows)), len(rows)
 
 
-def _optimiser(training: Training, rate: float, start: np.ndarray, change: np.ndarray) -> Callable[[np.ndarray], None]:
+def _optimiser(
+    training: Training, rate: float, start: Callable[[], np.ndarray], change: np.ndarray
+) -> Callable[[np.ndarray], None]:
     """Moves `change` in place, by one gradient. Adam's moments start anew each round."""
     moved = torch.from_numpy(change)
     adam = None if training.optimiser == "sgd" else torch.optim.Adam([moved], rate)
 
     def descend(gradient: np.ndarray) -> None:
         if training.weight_decay and training.optimiser == "adamw":
-            change[:] -= rate * training.weight_decay * (start + change)
+            change[:] -= rate * training.weight_decay * (start() + change)
         elif training.weight_decay:
-            gradient = gradient + training.weight_decay * (start + change)
+            gradient = gradient + training.weight_decay * (start() + change)
         if adam is None:
             moved.sub_(torch.as_tensor(gradient), alpha=rate)
         else:
@@ -109,9 +112,8 @@ def clipped_sum(model: Block, samples: Samples, objective: Objective, *, clip: f
     total = parameters[0].new_zeros(sum(sizes), dtype=torch.float64)
     sums = {parameter: part.view_as(parameter) for parameter, part in zip(parameters, total.split(sizes), strict=True)}
     for rows, patient in _chunks(samples.patients()):
-        owner = model.tensor(patient)
-        batches = [(owner[source], loss) for source, loss in _losses(model, samples, rows, objective)]
-        gradients = PatientGradients(model.train(), batches, int(patient[-1]) + 1)
+        source, loss = _loss(model, samples, rows, objective)
+        gradients = PatientGradients(model.train(), model.tensor(patient)[source], loss, int(patient[-1]) + 1)
         gradients.add_to(sums, (clip * (1 - _ROUNDING) / gradients.lengths).clamp(max=1))
         del gradients  # before the next chunk's are made
     return total.cpu().numpy()
@@ -121,25 +123,23 @@ def _plain_sum(model: Block, samples: Samples, objective: Objective) -> np.ndarr
     """The summed gradient with no clipping. Rows may mix."""
     if not len(samples):
         return np.zeros(model.size())
-    losses = _losses(model, samples, np.arange(len(samples)), objective)
+    _, loss = _loss(model, samples, np.arange(len(samples)), objective)
     parameters = list(model.train().requires_grad_(True).parameters())
     try:
-        gradients = torch.autograd.grad([loss() for _, loss in losses], parameters, materialize_grads=True)
+        gradients = torch.autograd.grad(loss(), parameters, materialize_grads=True)
     finally:
         model.requires_grad_(False)
     return torch.cat([gradient.flatten() for gradient in gradients]).nan_to_num(0, 0, 0).cpu().double().numpy()
 
 
-def _losses(
+def _loss(
     model: Block, samples: Samples, rows: np.ndarray, objective: Objective
-) -> list[tuple[Tensor, Callable[[], Tensor]]]:
-    """For each batch that is made of `rows`: which of them each of its rows came from, and its summed loss."""
-    x, y = model.tensor(samples.inputs(rows)), model.tensor(samples.label[rows])
-    fused = model.tensor(samples.keys[FUSED].to_numpy(np.float32)[rows]) if FUSED in samples.keys else None
-    return [
-        (source, partial(objective.loss, model, inputs, y[source], weight, None if fused is None else fused[source]))
-        for source, inputs, weight in objective.batches(model, x, y)
-    ]
+) -> tuple[Tensor, Callable[[], Tensor]]:
+    """Of the batch that is made of `rows`: which of them each of its own rows came from, and its summed loss."""
+    y = model.tensor(samples.label[rows])
+    source, x, weight = objective.rows(model, model.tensor(samples.inputs(rows)), y)
+    fused = model.tensor(samples.keys[FUSED].to_numpy(np.float32)[rows])[source] if FUSED in samples.keys else None
+    return source, partial(objective.loss, model, x, y[source], weight, fused)
 
 
 def _chunks(patient: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:

@@ -1,42 +1,57 @@
 """What each layer was given and the gradient of what it gave back, from one backward pass."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-# The patient of each row, and a function that runs the model on those rows and returns a summed loss.
-Batch = tuple[Tensor, Callable[[], Tensor]]
+from fedward.models.layers import ROWS
 
 
 class Call(NamedTuple):
+    """A row a position: a sample, visit or token. `owner` is its patient."""
+
     owner: Tensor
     activation: Tensor
     backprop: Tensor
 
 
-def record(layers: Sequence[nn.Module], batches: Iterable[Batch]) -> dict[nn.Module, list[Call]]:
-    """Each layer's calls. Every layer must keep rows as its first dimension, and no row may affect another."""
-    calls: list[tuple[nn.Module, Tensor, Tensor, Tensor]] = []
-    owners, losses = list[Tensor](), []
+def record(layers: Sequence[nn.Module], owner: Tensor, loss: Callable[[], Tensor]) -> dict[nn.Module, Call]:
+    """Each layer's calls, joined, as `loss` runs the model on rows of these patients. No row may affect another.
+
+    Every layer must keep rows as its first dimension, or run under `positions_of`. Layers with the same positions
+    share one `owner`.
+    """
+    calls: list[tuple[nn.Module, Tensor | None, Tensor, Tensor]] = []
 
     def note(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        if output.shape[0] != owners[-1].shape[0]:
+        if output.shape[0] != (owner if (rows := ROWS.get()) is None else rows).shape[0]:
             raise ValueError(f"{layer} does not keep rows as its first dimension.")
-        calls.append((layer, owners[-1], inputs[0].detach(), output.requires_grad_()))
+        calls.append((layer, rows, inputs[0].detach(), output.requires_grad_()))
+
+    @cache
+    def owners(*shapes: tuple[Tensor | None, int]) -> Tensor:
+        return cat([(owner if rows is None else owner[rows]).repeat_interleave(each) for rows, each in shapes])
 
     hooks = [layer.register_forward_hook(note) for layer in layers]
     try:
-        for owner, loss in batches:
-            owners.append(owner)
-            losses.append(loss())
+        total = loss()
     finally:
         for hook in hooks:
             hook.remove()
-    backprops = torch.autograd.grad(losses, [output for *_, output in calls], materialize_grads=True)
+    backprops = torch.autograd.grad(total, [output for *_, output in calls], materialize_grads=True)
     found = defaultdict(list)
-    for (layer, owner, activation, _), backprop in zip(calls, backprops, strict=True):
-        found[layer].append(Call(owner, activation, backprop.detach()))
-    return found
+    for (layer, rows, activation, _), backprop in zip(calls, backprops, strict=True):
+        found[layer].append(
+            ((rows, activation.shape[1:-1].numel()), activation.flatten(0, -2), backprop.flatten(0, -2))
+        )
+    joined = {layer: zip(*parts, strict=True) for layer, parts in found.items()}
+    return {layer: Call(owners(*shapes), cat(given), cat(back)) for layer, (shapes, given, back) in joined.items()}
+
+
+def cat(parts: Sequence[Tensor]) -> Tensor:
+    """With no copy of a single part."""
+    return torch.cat(list(parts)) if len(parts) > 1 else parts[0]
