@@ -19,7 +19,7 @@ from fedward_server.folder import ServerFolder
 from harness import ENVIRONMENT, Network, summary
 
 # A commit for each set of format versions that was released.
-RELEASES = {"0.1.0": "d54a7f1"}
+RELEASES = {"0.1.0": "d54a7f1", "0.2.0": "9db1ea6"}
 DATA = {"ms": "visits.csv", "tables": "data"}
 
 # For each kind of study: a finished run with its risks, and a second run that stops in round 2 or in calibration.

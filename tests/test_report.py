@@ -205,7 +205,7 @@ def test_convergence_is_the_distance_from_the_final_logits(exact):
     arrays = {}
     for share in (0, 0.75, 1):
         arrays["predictor"] = np.full(build(study, "predictor").size(), share, np.float32)
-        convergence.record(arrays, study, "predictor")
+        convergence.record(arrays, study, "predictor", build(study, "predictor"))
     assert convergence.distances(arrays, study) == {"predictor": [1, 0.25, 0]}
 
 

@@ -13,19 +13,19 @@ def accounts(ledger: Ledger, *, with_log: bool = False) -> dict[str, Any]:
     """An epsilon or a cap is None where there is no bound."""
     datasets = {}
     for name, cap in ledger.caps().items():
+        pins = {run: ledger.pinned(run.id) for run in ledger.runs() if run.dataset == name and run.state != "offered"}
         runs = [
             {
                 "id": run.id,
                 "study": run.study,
                 "state": run.state,
                 "epsilon": bounded(ledger.spent(name, run.id)),
-                "outside_epsilon": [what for what in ledger.pinned(run.id) if not what.startswith(SHARED_NOISE)],
-                "shared_noise": SHARED_NOISE in ledger.pinned(run.id),
+                "outside_epsilon": [what for what in pinned if not what.startswith(SHARED_NOISE)],
+                "shared_noise": SHARED_NOISE in pinned,
             }
-            for run in ledger.runs()
-            if run.dataset == name and run.state != "offered"
+            for run, pinned in pins.items()
         ]
-        models = sum(any(what.startswith("evidence") for what in ledger.pinned(str(run["id"]))) for run in runs)
+        models = sum(any(what.startswith("evidence") for what in pinned) for pinned in pins.values())
         datasets[name] = {
             "epsilon": bounded(ledger.spent(name)),
             "cap": bounded(cap),

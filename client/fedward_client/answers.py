@@ -229,8 +229,12 @@ def _report(run: SiteRun, model: Model, summary: str) -> None:
 
 def _size(run: SiteRun, block: str) -> float:
     """Released once: every later call gets the stored answer."""
-    samples = as_units(run.samples(block, test=False), run.study.blocks()[block])
-    return float(run.release(size_of(block), Request(), lambda m: statistics.noised_size(samples, m))[0])
+    training = run.study.blocks()[run.own_block(block)]
+
+    def draw(charged: Mechanism) -> np.ndarray:
+        return statistics.noised_size(as_units(run.samples(block, test=False), training), charged)
+
+    return float(run.release(size_of(block), Request(), draw)[0])
 
 
 def _ring_end(run: SiteRun, request: Request, end: Sealed) -> tuple[Member, tuple[str, ...]]:

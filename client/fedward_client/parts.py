@@ -1,5 +1,6 @@
 """This site's part of a weighted mean: its share of the noise, its weight, and the grid of the encrypted sum."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -20,8 +21,8 @@ _TAIL = 12
 # Where a site's training size does not bound its sum, the grid holds this many times as much.
 _LARGEST_RATIO = 256
 _LARGEST_SIZE = 1e12
-# The narrow grid is used when its step is at most this part of the noise in the mean.
-_NARROW_STEP = 0.1
+# A narrow grid is used when rounding to it adds at most this part to the variance of the noise in the mean.
+_ROUNDING = 0.01
 
 
 def sizes_in(run: SiteRun, request: Request) -> dict[str, float]:
@@ -52,20 +53,32 @@ class Part:
         if plan.shares > 1 and len(sizes) <= plan.shares:
             raise Refusal("Shared noise needs a quorum of the approved roster.")
         factors = plan.per_patient(request.block, sizes)
-        own = factors[list(by_site).index(run.identity.name)]
+        place = list(by_site).index(run.identity.name)
         patients = np.maximum(sizes, 0) + _TAIL * (1 + plan[size_of(request.block)].noise)
-        largest = ratio * (factors * patients).max() if ratio else _LARGEST_RATIO
-        bound = reach * (largest + _TAIL * noise * factors.max())
-        narrow = len(sizes) if length > sums.SLOTS and plan.shares == 1 else None
-        if narrow and 2.0 ** sums.grid_for(bound, narrow) > _NARROW_STEP * reach * noise * plan.noise_factor(factors):
-            narrow = None
-        grid = sums.grid_for(bound, narrow)
-        share_of = partial(plan.share_of, step=2.0**grid / (reach * own), length=length)
-        return cls(run, request, name, own, share_of, partial(run.encryptor(request), grid=grid, sites=narrow))
+        bounds = reach * ((ratio * factors * patients if ratio else _LARGEST_RATIO) + _TAIL * noise * factors)
+        may_narrow = length > sums.SLOTS and plan.shares == 1
+        grid, packing, room = _grid(bounds, place, reach * noise * plan.noise_factor(factors) * may_narrow)
+        share_of = partial(plan.share_of, step=2.0**grid / (reach * factors[place]), length=length)
+        encrypt = partial(run.encryptor(request), grid=grid, packing=packing, share=room)
+        return cls(run, request, name, factors[place], share_of, encrypt)
 
     def send(self, draw: Callable[[Mechanism], np.ndarray], *, divided_by: float = 1.0) -> Reply:
         """Charge for `draw`, which gives the noised sum `divided_by` a number, then weight and encrypt it."""
-        if self.run.plan().shares > 1:
+        if self.run.shares > 1:
             self.run.ledger.pin(self.run.id, SHARED_NOISE, "")
         drawn = self.run.release(self.name, self.request, lambda charged: draw(self.share_of(charged)))
         return self.encrypt(drawn * (divided_by * self.factor))
+
+
+def _grid(bounds: np.ndarray, place: int, noise: float) -> tuple[int, sums.Packing, float | None]:
+    """The grid and the narrowest packing that `noise` in the sum allows, and one site's share of its room.
+
+    `bounds` are the sites' largest values. Each has room for its own and one step more, for rounding.
+    """
+    for digits in range(sums.MOST_DIGITS, 1, -1):
+        packing = sums.Packing(len(bounds), digits)
+        if (steps := packing.room - 2 * len(bounds)) > 0:
+            grid = math.ceil(math.log2(bounds.sum() / steps))
+            if len(bounds) * 4.0**grid / 12 <= _ROUNDING * noise**2:
+                return grid, packing, (bounds[place] / bounds.sum() * steps + 2) / packing.room
+    return sums.grid_for(bounds.max()), sums.WIDE, None

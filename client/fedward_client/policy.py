@@ -11,7 +11,7 @@ from pathlib import Path
 
 from fedward.crypto import certificates
 from fedward.data.check import Checked, check_data
-from fedward.errors import FedwardError
+from fedward.errors import FedwardError, printable
 from fedward.files import write_atomic
 from fedward.privacy.ledger import DEFAULT_CAP, DELTA, Run
 from fedward.privacy.plan import make_plan
@@ -116,8 +116,8 @@ class Proposal:
         study, ledger = charter.study, self.folder.ledger
         after = ledger.cost_with(ledger_run(approval, "", None))
         lines = [
-            f"Study         {study.name}: {_plain(study.title)}",
-            f"Intended use  {_plain(study.intended_use)}",
+            f"Study         {study.name}: {printable(study.title)}",
+            f"Intended use  {printable(study.intended_use)}",
             f"Fingerprint   {charter.fingerprint}",
             "              Compare it with the other sites by telephone or mail, not through the coordinator.",
             f"Server        {_server(approval)}. This site only dials out.",
@@ -181,11 +181,6 @@ class Proposal:
         return sheet
 
 
-def _plain(text: str) -> str:
-    """Text from a kit cannot move the cursor or add lines to what the operator reads."""
-    return "".join(character if character.isprintable() else " " for character in text)
-
-
 def _server(approval: Approval) -> str:
     return f"{approval.kit.address}, authority {certificates.digest(approval.kit.authority)[:16]}"
 
@@ -196,7 +191,7 @@ def _as_lines(approval: Approval) -> list[str]:
     def walk(key: str, value: object) -> list[str]:
         if isinstance(value, dict):
             return [line for name, part in value.items() for line in walk(f"{key}.{name}".lstrip("."), part)]
-        return [_plain(f"{key}: {json.dumps(value)}")]
+        return [printable(f"{key}: {json.dumps(value)}")]
 
     charter = approval.charter
     roster = {name: member.model_dump(exclude={"name"}) for name, member in charter.roster.items()}

@@ -5,7 +5,6 @@ import math
 import re
 import shutil
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +19,7 @@ from fedward.models.build import build
 from fedward.models.deep_path import as_trained
 from fedward.privacy.accounting import Mechanism
 from fedward.privacy.ledger import Ledger
-from fedward.privacy.plan import Plan, make_plan
+from fedward.privacy.plan import Plan, make_plan, noise_shares
 from fedward.study.charter import REHEARSAL
 from fedward.study.schema import HorizontalStudy, VerticalStudy
 from fedward_client.folder import Approval, SiteFolder
@@ -30,6 +29,8 @@ from fedward_proto import payloads_pb2 as pb
 
 SUMS = "sums"
 EVIDENCE = "evidence"
+# The folder of a run's per-patient files.
+TRAINING = "training"
 
 
 def checked_id(given: str) -> str:
@@ -46,6 +47,7 @@ class SiteRun:
         self.work = folder.work(self.study.name) / run_id
         self.results = folder.results(self.study.name, run_id)
         self.prior = float(logit(self.study.event_rate))
+        self.shares = noise_shares(self.study, len(self.charter.roster))
         self.rehearsal = run_id.startswith(REHEARSAL)
         self.source: Source = SiteData(folder, approval)
         if self.rehearsal:
@@ -71,7 +73,7 @@ class SiteRun:
         run = None if self.rehearsal and not self.work.exists() else self.ledger.run(self.id)
         if run is None or run.fingerprint != self.charter.fingerprint or run.state == "closed":
             raise Refusal("This site is not in that run. A site enters at the start of a new run.")
-        return replace(make_plan(self.study, run.rounds, sites=len(self.charter.roster)), mechanisms=run.mechanisms)
+        return make_plan(self.study, run.rounds, sites=len(self.charter.roster), stored=run.mechanisms)
 
     def horizontal(self) -> HorizontalStudy | None:
         return self.study if isinstance(self.study, HorizontalStudy) else None
@@ -87,7 +89,7 @@ class SiteRun:
         finished = run is not None and run.state == "finished"
         if finished != bool(screening):
             raise Refusal("That run has finished." if finished else "This site has no finished model from that run.")
-        return self.work / (checked_id(screening) if screening else "training")
+        return self.work / (checked_id(screening) if screening else TRAINING)
 
     def purpose(self, *step: str) -> tuple[str, ...]:
         return self.charter.fingerprint, self.id, *step
@@ -126,7 +128,7 @@ class SiteRun:
         A share of the noise is encrypted under one key and on one grid, so there another key or size is a new request.
         """
         asked = digest(request)
-        if self.study.privacy.noise == "shared" and self.plan().shares > 1:
+        if self.shares > 1:
             asked += hashlib.sha256(request.key.key + repr(sorted(request.sizes.items())).encode()).hexdigest()
         stored = self.ledger.release(self.id, name, asked, lambda m: codec.pack(draw(m), codec.WEIGHTS))
         return np.frombuffer(stored, codec.WEIGHTS).astype(float)
@@ -150,8 +152,10 @@ class SiteRun:
             raise Refusal("That key is not from a key holder of the approved roster.")
         holder.verify(request.key.key, request.key.signature, self.charter.key_purpose(self.id, use, request.screening))
 
-        def encrypt(values: np.ndarray, grid: int, sites: int | None = None) -> pb.Reply:
-            encrypted = codec.to_wire(sums.encrypt(values, grid, request.key.key, sites))
+        def encrypt(
+            values: np.ndarray, grid: int, packing: sums.Packing = sums.WIDE, share: float | None = None
+        ) -> pb.Reply:
+            encrypted = codec.to_wire(sums.encrypt(values, grid, request.key.key, packing, share))
             if use != SUMS or self.study.federation.topology == "star":
                 return pb.Reply(encrypted=encrypted)
             write_atomic(self.ring_file(request.block), encrypted.SerializeToString(), secret=True)

@@ -17,7 +17,7 @@ from fedward.privacy.ledger import Ledger
 from fedward_client import answers, vertical
 from fedward_client.folder import SiteFolder
 from fedward_client.preflight import connect, explain
-from fedward_client.run import SiteRun
+from fedward_client.run import TRAINING, SiteRun
 from fedward_proto import codec, link
 from fedward_proto.payloads_pb2 import Reply, Request
 
@@ -87,7 +87,7 @@ class Responder:
         """Delete the per-patient files of a run that ended just as the process was killed."""
         for run in self.folder.ledger.runs():
             if run.study == self.study and run.state in ("finished", "closed"):
-                shutil.rmtree(self.folder.work(self.study) / run.id / "training", ignore_errors=True)
+                shutil.rmtree(self.folder.work(self.study) / run.id / TRAINING, ignore_errors=True)
 
     def idle(self) -> bool:
         return self.folder.runs_left(self.folder.approval(self.study)) < 1 and not self.folder.under_way(self.study)

@@ -7,3 +7,8 @@ class FedwardError(Exception):
 
 class Refusal(FedwardError):
     """A site's reason for declining a request. Its text leaves the site: no patient id, value or count goes in it."""
+
+
+def printable(text: str) -> str:
+    """Another party's text, which can then not move the cursor or add lines to what an operator reads."""
+    return "".join(character if character.isprintable() else " " for character in text)

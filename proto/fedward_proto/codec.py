@@ -6,8 +6,8 @@ import math
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from fedward.crypto.sums import Encrypted
-from fedward.errors import Refusal
+from fedward.crypto.sums import Encrypted, Packing
+from fedward.errors import Refusal, printable
 from fedward_proto import payloads_pb2 as pb
 
 WEIGHTS = "<f4"
@@ -34,7 +34,7 @@ def check_request(request: pb.Request) -> None:
 def read_reply(content: bytes) -> pb.Reply:
     """A refusal is cut down to what is safe to print."""
     parse(reply := pb.Reply(), content)
-    reply.refusal = "".join(character if character.isprintable() else " " for character in reply.refusal[:500])
+    reply.refusal = printable(reply.refusal[:500])
     return reply
 
 
@@ -52,8 +52,11 @@ def unpack(content: bytes, dtype: str, length: int) -> np.ndarray:
 
 
 def to_wire(vector: Encrypted) -> pb.Encrypted:
-    return pb.Encrypted(**vars(vector))
+    fields = vars(vector) | vars(vector.packing)
+    del fields["packing"]
+    return pb.Encrypted(**fields)
 
 
 def from_wire(vector: pb.Encrypted) -> Encrypted:
-    return Encrypted(tuple(vector.parts), vector.length, vector.exponent, vector.sites or None, vector.terms or 1)
+    packing = Packing(vector.sites, vector.digits)
+    return Encrypted(tuple(vector.parts), vector.length, vector.exponent, packing, vector.terms or 1)

@@ -26,7 +26,7 @@ from google.protobuf.message import DecodeError
 
 from fedward.errors import FedwardError, Refusal
 
-PROTOCOL = "2"
+PROTOCOL = "3"
 MAX_MESSAGE_BYTES = 256 * 2**20
 MAX_CALLS_A_SECOND = 500  # from one site
 MAX_OPEN_CALLS = 8  # from one site

@@ -17,18 +17,20 @@ class Key(_message.Message):
     def __init__(self, holder: _Optional[str] = ..., key: _Optional[bytes] = ..., signature: _Optional[bytes] = ...) -> None: ...
 
 class Encrypted(_message.Message):
-    __slots__ = ("parts", "length", "exponent", "sites", "terms")
+    __slots__ = ("parts", "length", "exponent", "sites", "terms", "digits")
     PARTS_FIELD_NUMBER: _ClassVar[int]
     LENGTH_FIELD_NUMBER: _ClassVar[int]
     EXPONENT_FIELD_NUMBER: _ClassVar[int]
     SITES_FIELD_NUMBER: _ClassVar[int]
     TERMS_FIELD_NUMBER: _ClassVar[int]
+    DIGITS_FIELD_NUMBER: _ClassVar[int]
     parts: _containers.RepeatedScalarFieldContainer[bytes]
     length: int
     exponent: int
     sites: int
     terms: int
-    def __init__(self, parts: _Optional[_Iterable[bytes]] = ..., length: _Optional[int] = ..., exponent: _Optional[int] = ..., sites: _Optional[int] = ..., terms: _Optional[int] = ...) -> None: ...
+    digits: int
+    def __init__(self, parts: _Optional[_Iterable[bytes]] = ..., length: _Optional[int] = ..., exponent: _Optional[int] = ..., sites: _Optional[int] = ..., terms: _Optional[int] = ..., digits: _Optional[int] = ...) -> None: ...
 
 class Sealed(_message.Message):
     __slots__ = ("site", "block", "box")

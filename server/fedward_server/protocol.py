@@ -4,7 +4,6 @@ import json
 import logging
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -16,6 +15,7 @@ from scipy.special import logit
 from fedward.errors import Refusal
 from fedward.evaluation import calibration, convergence, noised
 from fedward.evaluation.exact import Results
+from fedward.models.block import Block
 from fedward.models.build import build
 from fedward.models.deep_path import as_trained, with_deep_path
 from fedward.models.trained import Model
@@ -49,9 +49,10 @@ class Coordinator:
     def __init__(self, federation: Federation, state: Checkpoint, folder: Path, assets: Path) -> None:
         self.federation, self.state, self.folder, self.assets = federation, state, folder, assets
         self.charter, self.last = federation.charter, federation.charter.last_block
-        plan = make_plan(self.study, state.rounds, sites=len(self.charter.roster))
-        self.plan = replace(plan, mechanisms=Mechanism.load_all(state.mechanisms) or plan.mechanisms)
-        self.shared = SharedSums(federation, state, folder) if plan.shares > 1 else None
+        stored = Mechanism.load_all(state.mechanisms)
+        self.plan = make_plan(self.study, state.rounds, sites=len(self.charter.roster), stored=stored)
+        self._networks: dict[str, Block] = {}  # of the blocks that have trained, so the model is chosen by then
+        self.shared = SharedSums(federation, state, folder) if self.plan.shares > 1 else None
         self.first_blocks = [block for block in self.study.blocks() if block != FUSION or not self.is_vertical]
 
     @property
@@ -123,7 +124,7 @@ class Coordinator:
         study, arrays = self.charter.study, self.state.arrays
         if isinstance(study, HorizontalStudy) and len(arrays[self.last]) < build(study, self.last).size():
             worth = self.plan.worth(self.last, list(self.state.sizes[self.last].values()))
-            if worth >= study.model.deep_patients:
+            if study.trains_deep_path(worth):
                 fedavg.start(arrays, self.last, with_deep_path(study, arrays[self.last]))
             else:
                 log.info(
@@ -232,12 +233,13 @@ class Coordinator:
         means = self._means(requests, [len(state.arrays[block]) for block in blocks])
         for block, mean in zip(blocks, means, strict=True):
             training, update = self.study.blocks()[block], np.zeros_like(state.arrays[block])
+            network = self._networks[block] = self._networks.get(block) or build(self.study, block)
             if mean:
                 gain = len(mean.sites) if training.aggregation == "sum" else 1
-                noise = gain * mean.noise * self.plan.run_noise(block) / build(self.study, block).paces()
+                noise = gain * mean.noise * self.plan.run_noise(block) / network.paces()
                 update = mean.values * gain * fedavg.damping(noise, training, rounds)
             fedavg.apply(state.arrays, block, update, training, round_=round_, rounds=rounds)
-            convergence.record(state.arrays, self.study, block)
+            convergence.record(state.arrays, self.study, block, network)
             state.rounds_done[block] = round_
         return {site for mean in means if mean for site in mean.sites}
 

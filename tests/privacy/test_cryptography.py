@@ -13,6 +13,7 @@ from fedward.crypto.alignment import BlindList
 from fedward.crypto.identity import Identity
 from fedward.errors import Refusal
 from fedward.study.schema import MAX_SITES
+from fedward_client import parts
 from fedward_proto import codec
 from fedward_proto.payloads_pb2 import Encrypted
 
@@ -21,8 +22,8 @@ ANN, BOB, EVE = map(Identity.generate, ("ann", "bob", "eve"))
 PURPOSE = ("study", "run", "step")
 
 
-def total(vectors, exponent=0, sites=None):
-    return sums.decrypt(sums.add(sent(sums.encrypt(vector, exponent, PUBLIC, sites)) for vector in vectors), SECRET)
+def total(vectors, exponent=0, packing=sums.WIDE):
+    return sums.decrypt(sums.add(sent(sums.encrypt(vector, exponent, PUBLIC, packing)) for vector in vectors), SECRET)
 
 
 def sent(vector):
@@ -42,50 +43,75 @@ def test_the_sum_is_exact_for_the_most_sites_at_the_edge_of_the_grid(sites, sign
     assert np.array_equal(total([vector] * sites), sites * vector)
 
 
-@pytest.mark.parametrize("length", [0, 1, sums.SLOTS + 1, 2 * sums.SLOTS, 2 * sums.SLOTS + 1])
-def test_a_narrow_sum_equals_the_plain_one_in_half_the_ciphertexts(length):
-    vectors = np.random.default_rng(0).integers(-sums.largest(3), sums.largest(3), (3, length)) / 2**20
-    assert np.array_equal(total(vectors, -20, 3), vectors.sum(axis=0))
-    assert np.array_equal(total(vectors[:2], -20, 3), vectors[:2].sum(axis=0))
-    assert len(sums.encrypt(vectors[0], -20, PUBLIC, 3).parts) == math.ceil(length / sums.SLOTS / 2)
+@pytest.mark.parametrize("digits", [2, 3])
+@pytest.mark.parametrize("length", [0, 1, sums.SLOTS + 1, 2 * sums.SLOTS, 2 * sums.SLOTS + 1, 3 * sums.SLOTS + 1])
+def test_a_narrow_sum_equals_the_plain_one_in_fewer_ciphertexts(length, digits):
+    packing = sums.Packing(3, digits)
+    vectors = np.random.default_rng(0).integers(-packing.largest(), packing.largest(), (3, length)) / 2**20
+    assert np.array_equal(total(vectors, -20, packing), vectors.sum(axis=0))
+    assert np.array_equal(total(vectors[:2], -20, packing), vectors[:2].sum(axis=0))
+    assert len(sums.encrypt(vectors[0], -20, PUBLIC, packing).parts) == math.ceil(length / sums.SLOTS / digits)
 
 
+@pytest.mark.parametrize("digits", [2, 3])
 @pytest.mark.parametrize("sites", [1, 2, 10, 100, MAX_SITES])
-def test_a_narrow_sum_is_exact_at_the_edge_of_its_grid(sites):
-    low, high = np.resize([1, -1, 1, -1, 0, 0], sums.SLOTS), np.resize([1, 1, -1, -1, 1, 0], sums.SLOTS)
-    vector = np.concatenate([np.ones(2 * sums.SLOTS), low, high]) * sums.largest(sites)
-    assert np.array_equal(total([vector] * sites, sites=sites), sites * vector)
+def test_a_narrow_sum_is_exact_at_the_edge_of_its_grid(sites, digits):
+    packing, random = sums.Packing(sites, digits), np.random.default_rng(0)
+    signs = random.integers(-1, 2, digits * sums.SLOTS) if sites < 100 else []
+    vector = np.concatenate([np.ones(digits * sums.SLOTS), signs]) * packing.largest()
+    assert np.array_equal(total([vector] * sites, packing=packing), sites * vector)
     with pytest.raises(Refusal, match="does not fit"):
-        sums.encrypt(vector + 1, 0, PUBLIC, sites)
+        sums.encrypt(vector + 1, 0, PUBLIC, packing)
+
+
+def test_no_packing_s_base_hangs_on_the_last_bits_of_a_root():
+    """Sites with different mathematical libraries would otherwise pack differently."""
+    for packing in (sums.Packing(sites, digits) for sites in range(1, MAX_SITES + 1) for digits in (2, 3)):
+        assert abs((2**58 / packing.scale) ** (1 / packing.digits) % 1 - 0.5) > 1e-6
+
+
+def test_unequal_sites_share_the_narrowest_grid_that_their_noise_allows():
+    random, used = np.random.default_rng(0), set()
+    for noise in np.geomspace(1e-7, 1e-1, 20):
+        bounds = random.lognormal(0, 4, random.integers(1, 12))
+        bounds /= bounds.sum()
+        chosen = [parts._grid(bounds, place, noise) for place in range(len(bounds))]
+        ((grid, packing),) = {each[:2] for each in chosen}
+        vectors = bounds[:, None] * random.choice([-1, 1], 3 * sums.SLOTS)
+        sent = [sums.encrypt(v, grid, PUBLIC, packing, share) for v, (*_, share) in zip(vectors, chosen, strict=True)]
+        assert np.array_equal(sums.decrypt(sums.add(sent), SECRET), np.rint(vectors / 2.0**grid).sum(0) * 2.0**grid)
+        assert packing == sums.WIDE or 2.0**grid * math.sqrt(len(bounds) / 12) <= 0.1 * noise
+        used.add(packing.digits)
+    assert used == {1, 2, 3}
 
 
 def test_a_narrow_sum_takes_no_more_terms_than_it_has_room_for_even_in_a_ring():
-    one = sums.encrypt(np.ones(3), 0, PUBLIC, 3)
-    two = sent(sums.add([one, one]))
+    one = sums.encrypt(np.ones(3), 0, PUBLIC, sums.Packing(3, 2))
+    two, others = sent(sums.add([one, one])), [sums.WIDE, sums.Packing(4, 2), sums.Packing(3, 3)]
     assert sums.decrypt(sums.add([two, one]), SECRET).tolist() == [3, 3, 3]
-    for terms in ([one] * 4, [two, two], [one, sums.encrypt(np.ones(3), 0, PUBLIC)], [one, replace(one, sites=4)]):
+    for terms in ([one] * 4, [two, two], *([one, replace(one, packing=other)] for other in others)):
         with pytest.raises(Refusal, match="does not match"):
             sums.add(terms)
-    for sites in (None, 0, 4, MAX_SITES + 1):
+    for sites, digits in [(MAX_SITES, 1), (0, 2), (4, 2), (MAX_SITES + 1, 2), (3, 0), (3, 4)]:
         with pytest.raises(Refusal):
-            sums.decrypt(replace(one, sites=sites), SECRET)
+            sums.decrypt(replace(one, packing=sums.Packing(sites, digits)), SECRET)
     with pytest.raises(Refusal, match="not a sum"):
         sums.decrypt(one, sums.make_keys()[1])
 
 
-@pytest.mark.parametrize("sites", [None, 2])
-def test_a_decrypted_sum_carries_no_trace_of_the_encryption_error(sites):
-    assert total([np.zeros(2 * sums.SLOTS)] * 2, sites=sites).tobytes() == bytes(16 * sums.SLOTS)
+@pytest.mark.parametrize("packing", [sums.WIDE, sums.Packing(2, 2), sums.Packing(2, 3)])
+def test_a_decrypted_sum_carries_no_trace_of_the_encryption_error(packing):
+    assert total([np.zeros(3 * sums.SLOTS)] * 2, packing=packing).tobytes() == bytes(24 * sums.SLOTS)
 
 
-@pytest.mark.parametrize("sites", [None, 10])
+@pytest.mark.parametrize("packing", [sums.WIDE, sums.Packing(10, 2), sums.Packing(10, 3)])
 @pytest.mark.parametrize("bound", [1e-9, 1.0, 3.0, 1e12])
-def test_a_grid_holds_its_bound_and_refuses_what_would_overflow(bound, sites):
-    values, grid = np.array([bound, -bound, bound / 3]), sums.grid_for(bound, sites)
-    assert total([values], grid, sites) == pytest.approx(values, abs=bound / sums.largest(sites))
+def test_a_grid_holds_its_bound_and_refuses_what_would_overflow(bound, packing):
+    values, grid = np.array([bound, -bound, bound / 3]), sums.grid_for(bound, packing)
+    assert total([values], grid, packing) == pytest.approx(values, abs=bound / packing.largest())
     for value in (2.1 * bound, np.nan, -np.inf):
         with pytest.raises(Refusal, match="does not fit"):
-            sums.encrypt(np.array([value]), grid, PUBLIC, sites)
+            sums.encrypt(np.array([value]), grid, PUBLIC, packing)
 
 
 def test_encryption_is_random_and_opens_under_one_key():

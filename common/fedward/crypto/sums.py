@@ -4,7 +4,7 @@ Values go on a fixed-point grid, and the decrypted sum is rounded back to it. So
 from which the secret key could be worked out (Li and Micciancio, 2021), is never published.
 
 A vector is wide by default: 26 bits and a sign, in a sum of up to MAX_SITES. A narrow one is made for a given number of
-`sites`. It has two values where a wide one has one, so it takes half the time and bytes, with 15.8 bits at 10 sites.
+sites. It has two or three values where a wide one has one, so it takes a half or a third of the time and bytes.
 """
 
 import math
@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, lru_cache
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 from tenseal import sealapi
@@ -29,46 +29,38 @@ _PRIMES = [60, 49]
 _ROOM = 2**57
 # The scale for one term. The error of a sum, and so its scale, grows as the root of the number of terms.
 _SCALE = 2**16
-LARGEST = 2**26
+MOST_DIGITS = 3
 # The real and the imaginary part of each slot hold a whole number.
 SLOTS = _DEGREE
 
 
 @dataclass(frozen=True)
-class Encrypted:
-    """`length` values, each a whole number of steps of 2**exponent, and each the sum of so many `terms`."""
+class Packing:
+    """For a sum of up to `sites` terms. Each whole number holds `digits` values, in a balanced base."""
 
-    parts: tuple[bytes, ...]
-    length: int
-    exponent: int
-    sites: int | None = None  # of a narrow vector
-    terms: int = 1
+    sites: int = MAX_SITES
+    digits: int = 1
 
-
-@dataclass(frozen=True)
-class _Packing:
-    """Each whole number has `digits` values in balanced base `radix`, which no sum of `most_terms` carries out of."""
-
-    most_terms: int
-    digits: int
-    largest: int
-
-    @classmethod
-    def of(cls, sites: int | None) -> Self:
-        if sites is None:
-            return cls(MAX_SITES, 1, LARGEST)
-        if not 1 <= sites <= MAX_SITES:
-            raise Refusal(f"An encrypted sum is for 1 to {MAX_SITES} sites.")
-        radix = math.isqrt(int(2 * _ROOM / cls(sites, 2, 0).scale))
-        return cls(sites, 2, (radix - 1) // (2 * sites))
+    def __post_init__(self) -> None:
+        if not 1 <= self.sites <= MAX_SITES or not 1 <= self.digits <= MOST_DIGITS:
+            raise Refusal(f"An encrypted sum is for 1 to {MAX_SITES} sites, and 1 to {MOST_DIGITS} values a number.")
 
     @property
     def scale(self) -> float:
-        return _SCALE * math.sqrt(self.most_terms)
+        return _SCALE * math.sqrt(self.sites)
+
+    @property
+    def room(self) -> int:
+        """The most steps of the grid in a value of the sum. More would carry into its neighbour."""
+        return int(round((2 * _ROOM / self.scale) ** (1 / self.digits)) // 2)
 
     @property
     def radix(self) -> int:
-        return 2 * self.most_terms * self.largest + 1
+        return 2 * self.room + 1
+
+    def largest(self, share: float | None = None) -> int:
+        """The most steps in a value of one term. The terms' shares of the room, equal by default, must add up to 1."""
+        return self.room // self.sites if share is None else int(self.room * share)
 
     def parts(self, length: int) -> int:
         return -(-length // (SLOTS * self.digits))
@@ -88,14 +80,24 @@ class _Packing:
         return np.stack([*digits, numbers], axis=1).ravel()
 
 
-def largest(sites: int | None = None) -> int:
-    """The most steps of the grid that a value can have."""
-    return _Packing.of(sites).largest
+WIDE = Packing()
+LARGEST = WIDE.largest()
 
 
-def grid_for(bound: float, sites: int | None = None) -> int:
-    """The exponent of the finest grid that holds values up to `bound`."""
-    return math.ceil(math.log2(bound / largest(sites)))
+@dataclass(frozen=True)
+class Encrypted:
+    """`length` values, each a whole number of steps of 2**exponent, and each the sum of so many `terms`."""
+
+    parts: tuple[bytes, ...]
+    length: int
+    exponent: int
+    packing: Packing = WIDE
+    terms: int = 1
+
+
+def grid_for(bound: float, packing: Packing = WIDE, share: float | None = None) -> int:
+    """The exponent of the finest grid that holds a term's values up to `bound`."""
+    return math.ceil(math.log2(bound / packing.largest(share)))
 
 
 def make_keys() -> tuple[bytes, bytes]:
@@ -111,9 +113,11 @@ def make_keys() -> tuple[bytes, bytes]:
     return keys
 
 
-def encrypt(values: np.ndarray, exponent: int, public_key: bytes, sites: int | None = None) -> Encrypted:
-    packing, steps = _Packing.of(sites), np.rint(np.ldexp(values.ravel(), -exponent, dtype=np.float64))
-    if not (np.abs(steps) <= packing.largest).all():
+def encrypt(
+    values: np.ndarray, exponent: int, public_key: bytes, packing: Packing = WIDE, share: float | None = None
+) -> Encrypted:
+    steps = np.rint(np.multiply(values.ravel(), 2.0**-exponent, dtype=np.float64))
+    if not (np.abs(steps) <= packing.largest(share)).all():
         raise Refusal("A value does not fit the grid of the encrypted sum.")
     encryptor, plain, cipher = _encryptor(public_key), sealapi.Plaintext(), sealapi.Ciphertext(_context())
     parts = []
@@ -122,7 +126,7 @@ def encrypt(values: np.ndarray, exponent: int, public_key: bytes, sites: int | N
             _encoder().encode(slots.tolist(), packing.scale, plain)
             encryptor.encrypt(plain, cipher)
             parts.append(_dump(cipher, file))
-    return Encrypted(tuple(parts), len(steps), exponent, sites)
+    return Encrypted(tuple(parts), len(steps), exponent, packing)
 
 
 class RunningSum:
@@ -130,13 +134,13 @@ class RunningSum:
 
     def __init__(self) -> None:
         self._ciphers: list[Any] = []
-        self._shape: tuple[int, int, int | None] | None = None
+        self._shape: tuple[int, int, Packing] | None = None
         self._terms = 0
 
     def add(self, term: Encrypted) -> None:
         """Add a vector whole, or refuse it and stay as before."""
-        shape, terms = (term.length, term.exponent, term.sites), self._terms + term.terms
-        if self._shape not in (None, shape) or terms > _Packing.of(term.sites).most_terms:
+        shape, terms = (term.length, term.exponent, term.packing), self._terms + term.terms
+        if self._shape not in (None, shape) or terms > term.packing.sites:
             raise Refusal("An encrypted vector does not match the others in its sum.")
         ciphers = _ciphers(term)
         evaluator = sealapi.Evaluator(_context())
@@ -163,20 +167,20 @@ def add(terms: Iterable[Encrypted]) -> Encrypted:
 def decrypt(total: Encrypted, secret_key: bytes) -> np.ndarray:
     with _scratch() as file:
         decryptor = sealapi.Decryptor(_context(), _load(sealapi.SecretKey(), secret_key, file))
-    packing, plain, ciphers = _Packing.of(total.sites), sealapi.Plaintext(), _ciphers(total)
+    packing, plain, ciphers = total.packing, sealapi.Plaintext(), _ciphers(total)
     raw = np.zeros((len(ciphers), SLOTS // 2), complex)
     for slots, cipher in zip(raw, ciphers, strict=True):
         decryptor.decrypt(cipher, plain)
         slots[:] = _encoder().decode_complex(plain)
     numbers = np.rint(raw.view(float))
     steps = packing.unpack(numbers)
-    if not (np.abs(raw.view(float) - numbers) < 0.25).all() or not (np.abs(steps) <= packing.radix // 2).all():
+    if not (np.abs(raw.view(float) - numbers) < 0.25).all() or not (np.abs(steps) <= packing.room).all():
         raise Refusal("This is not a sum under this site's key.")
-    return np.ldexp(steps[: total.length] + 0.0, total.exponent)  # adding 0 drops the error's sign from -0
+    return (steps[: total.length] + 0.0) * 2.0**total.exponent  # adding 0 drops the error's sign from -0
 
 
 def _ciphers(vector: Encrypted) -> list[Any]:
-    packing = _Packing.of(vector.sites)
+    packing = vector.packing
     if len(vector.parts) != packing.parts(vector.length) or abs(vector.exponent) > 200 or vector.terms < 1:
         raise Refusal("An encrypted vector is malformed.")
     with _scratch() as file:

@@ -11,7 +11,6 @@ from itertools import accumulate
 from pathlib import Path
 from xml.etree.ElementTree import Element, ParseError, iterparse
 
-from openpyxl.utils import column_index_from_string
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, CellError
 
 from fedward.errors import FedwardError
@@ -99,6 +98,8 @@ def _sheets(path: Path, mapping: Mapping) -> dict[str, CalamineSheet]:
 
 def _refuse_oversized(path: Path) -> None:
     """Calamine unpacks a sheet whole and fills the rectangle around its cells, so measure both first."""
+    from openpyxl.utils import column_index_from_string  # slow to import
+
     with zipfile.ZipFile(path) as archive:
         if sum(part.file_size for part in archive.infolist()) > MAX_BYTES:
             raise FedwardError(f"{path} unpacks to more than the limit of {MAX_BYTES >> 20:,} MB for a table.")

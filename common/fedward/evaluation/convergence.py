@@ -6,7 +6,7 @@ The size of an update says little, since most of it is noise. So each round's mo
 import numpy as np
 import torch
 
-from fedward.models.build import build
+from fedward.models.block import Block
 from fedward.models.fusion import evidence_width
 from fedward.study.schema import FUSION, HorizontalStudy, Study
 
@@ -14,9 +14,9 @@ _PROBES = 32
 
 
 @torch.no_grad()
-def record(arrays: dict[str, np.ndarray], study: Study, block: str) -> None:
-    """Add the block's present logits to a checkpoint's arrays."""
-    model = build(study, block).load(arrays[block]).eval()
+def record(arrays: dict[str, np.ndarray], study: Study, block: str, network: Block) -> None:
+    """Add the block's present logits to a checkpoint's arrays. `network` is loaded with its weights."""
+    model = network.load(arrays[block]).eval()
     logits = model(torch.tensor(_probes(study, block), dtype=torch.float32)).numpy()
     arrays[f"{block}/probes"] = np.vstack([*arrays.get(f"{block}/probes", ()), logits])
 

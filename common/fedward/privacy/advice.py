@@ -39,8 +39,7 @@ def advice(study: Study, rounds: int | None, *, patients: int, sites: int) -> di
             if fewer := next((count for count in range(min(sites, 64) - 1, 1, -1) if enough(sites=count)), None):
                 helps.append(f"the same patients at {fewer} sites")
     if isinstance(study, HorizontalStudy):
-        trained = found["worth"] >= study.model.deep_patients or not study.model.linear_path
-        found["deep_path"] = trained and bool(study.model.deep_weight)
+        found["deep_path"] = study.trains_deep_path(found["worth"])
     return found | {"too_small": too_small, "would_help": helps}
 
 

@@ -104,11 +104,15 @@ class Plan:
         return 1 / (1 / self.unweighted(block, sizes) + _GRADIENT_DIRECTIONS * noise**2)
 
 
-def make_plan(study: Study, rounds: int | None = None, *, sites: int = 1) -> Plan:
+def noise_shares(study: Study, sites: int) -> int:
+    """Shares are sized for a quorum less one: a sum may have no more sites, and each of them knows its own share."""
+    return max(1, study.federation.quorum_of(sites) - 1) if study.privacy.noise == "shared" else 1
+
+
+def make_plan(study: Study, rounds: int | None = None, *, sites: int = 1, stored: tuple[Mechanism, ...] = ()) -> Plan:
     """Share the study's epsilon among everything that a run makes public.
 
-    Only shared noise depends on the `sites` of the roster. Its shares are sized for a quorum less one: a sum may have
-    no more sites than a quorum, and each of them knows its own share.
+    Only shared noise depends on the `sites` of the roster. A run keeps the mechanisms that were `stored` as it began.
     """
     rounds = study.training.rounds if rounds is None else rounds
     if not 1 <= rounds <= study.training.max_rounds:
@@ -143,8 +147,7 @@ def make_plan(study: Study, rounds: int | None = None, *, sites: int = 1) -> Pla
     if breaches(study):
         noised = [replace(m, bounded=False) for m in noised]
     aggregation = {block: training.aggregation for block, training in study.blocks().items()}
-    sharing = max(1, study.federation.quorum_of(sites) - 1) if privacy.noise == "shared" else 1
-    return Plan(rounds, privacy.delta, tuple(noised), labels, aggregation, sharing)
+    return Plan(rounds, privacy.delta, stored or tuple(noised), labels, aggregation, noise_shares(study, sites))
 
 
 @lru_cache(maxsize=64)

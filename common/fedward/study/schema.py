@@ -154,6 +154,10 @@ class HorizontalStudy(Cohort, _Study):
     def blocks(self) -> dict[str, Training]:
         return {PREDICTOR: self.training}
 
+    def trains_deep_path(self, worth: float) -> bool:
+        """In a run whose noised sums are `worth` so many patients."""
+        return bool(self.model.deep_weight) and (worth >= self.model.deep_patients or not self.model.linear_path)
+
     def without_deep_path(self) -> Self:
         """The study as a small run trains it. One with no linear path stays as it is."""
         if not self.model.linear_path:
