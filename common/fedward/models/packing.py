@@ -1,7 +1,6 @@
 """Two ways to hold the tokens of windows that are padded on the left, and attention within each window."""
 
-import math
-
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,7 +15,7 @@ class Padded:
     """
 
     def __init__(self, real: Tensor) -> None:
-        self.real, self.hidden = real, torch.zeros_like(real).masked_fill_(real == 0, -math.inf)[..., None]
+        self.real, self.hidden = real, real.log()[..., None]
 
     def pack(self, x: Tensor) -> Tensor:
         """From [windows, places, ...] to this layout."""
@@ -31,14 +30,13 @@ class Padded:
 
 
 class Packed(Padded):
-    """[tokens, ...], so that no layer works on padding. With `real` on the CPU, nothing waits for `device`."""
+    """[tokens, ...], so that no layer works on padding. `real` is on the CPU, so nothing waits for `device`."""
 
     def __init__(self, real: Tensor, device: torch.device | None = None) -> None:
-        kept = real > 0
+        kept = real.numpy() > 0
         kept[:, -1] = True  # padding repeats the next token, which must be of the same window
-        places = kept.flatten().nonzero()[:, 0]
-        tokens = torch.searchsorted(places, torch.arange(kept.numel(), device=real.device))
-        real, self._places, self._tokens = (part.to(device, non_blocking=True) for part in (real, places, tokens))
+        indices = torch.from_numpy(np.flatnonzero(kept)), torch.from_numpy(kept.cumsum() - kept.ravel())
+        real, self._places, self._tokens = (part.to(device, non_blocking=True) for part in (real, *indices))
         super().__init__(real)
 
     def pack(self, x: Tensor) -> Tensor:

@@ -49,6 +49,7 @@ class _Memory(NamedTuple):
     forget: Tensor
     raw: Tensor
     leave: Tensor
+    inner: Tensor  # [3, ...]: the gates that feed the cell
     candidate: Tensor
     cell: Tensor
     squashed: Tensor
@@ -67,8 +68,8 @@ class Unrolled:
         self._from_state = torch.stack([direction.from_state.weight for direction in directions])
         with torch.inference_mode():
             gates = self._from_state.new_empty(len(directions), len(visits.window), self._from_state.shape[1])
-            each = gates.chunk(4, dim=2)
-            self._all = _Memory(gates, *each, *(gates.new_empty(each[0].shape) for _ in range(4)))
+            each, inner = gates.chunk(4, dim=2), gates.unflatten(2, (4, -1)).movedim(2, 0)[:3]
+            self._all = _Memory(gates, *each, inner, *(gates.new_empty(each[0].shape) for _ in range(4)))
             steps = map(_Memory._make, zip(*map(visits.steps, self._all), strict=True))
             self._steps = [*zip(steps, visits.carried(self._all.state), visits.carried(self._all.cell), strict=True)]
 
@@ -110,8 +111,7 @@ class Unrolled:
         self._all.cell.zero_()
         for now, last_state, last_cell in reversed(self._steps):
             now.cell.addcmul_(now.state, now.squashed)
-            for gate in now.enter, now.forget, now.raw:
-                gate.mul_(now.cell)
+            now.inner.mul_(now.cell)
             now.leave.mul_(now.state)
             if last_state is not None:
                 last_state.baddbmm_(now.gates, self._from_state)
@@ -123,7 +123,7 @@ class Unrolled:
 
         `squashed` becomes the state's slope in the cell, and `candidate` the cell's slope in the cell before.
         """
-        _, enter, forget, raw, leave, candidate, cell, squashed, state = self._all
+        _, enter, forget, raw, leave, _, candidate, cell, squashed, state = self._all
         torch.addcmul(leave, state, squashed, value=-1, out=squashed)
         torch.addcmul(state, state, leave, value=-1, out=leave)
         torch.ops.aten.tanh_backward.grad_input(enter, candidate, grad_input=raw)

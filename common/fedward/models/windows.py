@@ -62,8 +62,8 @@ class Visits:
         self.spread_share = tensor(((steps < long) / long)[..., None], dtype=torch.float32)
 
     def steps(self, x: Tensor) -> tuple[Tensor, ...]:
-        """Each step's part of [directions, visits, ...]."""
-        return x.split_with_sizes(self._sizes, 1)
+        """Each step's part of [..., visits, width]."""
+        return x.split_with_sizes(self._sizes, -2)
 
     def carried(self, x: Tensor) -> list[Tensor | None]:
         """What each step takes over from the one before, which for the first is None."""

@@ -25,15 +25,17 @@ class Layout:
     """A batch without its padding. For attention, short windows share a shelf, on which each sees only itself."""
 
     def __init__(self, real: Tensor, device: torch.device) -> None:
-        lengths, places, filled = real.sum(1).long(), max(_SHELF, real.shape[1]), [0]
+        lengths, places, filled = real.numpy().sum(1, dtype=int), max(_SHELF, real.shape[1]), [0]
         for length in lengths.tolist():
             if filled[-1] + length > places:
                 filled.append(0)
             filled[-1] += length
-        self.windows = Packed(real, device)
-        self.shelves = Packed((torch.arange(places, 0, -1) <= torch.tensor(filled)[:, None]).to(real.dtype), device)
-        window = self.shelves.spread(torch.repeat_interleave(lengths).to(device, non_blocking=True))
-        self.shelves.hidden = torch.where(window[:, :, None] == window[:, None], self.shelves.hidden, -math.inf)
+        used = np.arange(places, 0, -1) <= np.array(filled)[:, None]
+        window = np.full(used.shape, -1)
+        window[used] = np.arange(len(lengths)).repeat(lengths)
+        hidden = np.where(window[:, :, None] == window[:, None], np.float32(0), np.float32(-np.inf))
+        self.windows, self.shelves = Packed(real, device), Packed(torch.from_numpy(used), device)
+        self.shelves.hidden = torch.from_numpy(hidden).to(device, non_blocking=True)
 
 
 class Conditional(nn.Module):
