@@ -106,8 +106,8 @@ class Streams(nn.Module):
         if not tokens.several:
             return value
         keys = tokens.spread(self.query(key))
-        scores = torch.baddbmm(tokens.hidden, keys, visits.spread(states).mT, alpha=key.shape[1] ** -0.5)
-        attention = tokens.pack(scores.softmax(1).bmm(visits.spread_share))
+        scores = torch.baddbmm(tokens.hidden.mT, visits.spread(states), keys.mT, alpha=key.shape[1] ** -0.5)
+        attention = tokens.pack(scores.softmax(2).mT.bmm(visits.spread_share))
         return value * (nn.functional.pad(attention, (0, 0, 0, tokens.alone), value=1) if tokens.alone else attention)
 
 

@@ -43,7 +43,7 @@ class Packed(Padded):
         return x.flatten(0, 1).index_select(0, self._places)
 
     def spread(self, tokens: Tensor) -> Tensor:
-        return tokens.index_select(0, self._tokens).unflatten(0, self.real.shape)
+        return tokens.index_select(0, self._tokens).view(*self.real.shape, *tokens.shape[1:])
 
 
 def _attend(projected: Tensor, hidden: Tensor, heads: int) -> Tensor:
@@ -52,8 +52,8 @@ def _attend(projected: Tensor, hidden: Tensor, heads: int) -> Tensor:
     scale = (projected.shape[2] / (3 * heads)) ** -0.5
     if tokens <= _FEW_TOKENS:
         query, key, value = projected.view(windows, tokens, 1, 3, heads, -1).unbind(3)
-        scores = torch.add(hidden[..., None], (key * query.transpose(1, 2)).sum(4), alpha=scale)
-        return (scores.softmax(1)[..., None] * value).sum(1).flatten(2)
+        scores = torch.add(hidden[..., None, None], (key * query.transpose(1, 2)).sum(4, keepdim=True), alpha=scale)
+        return (scores.softmax(1) * value).sum(1).flatten(2)
     query, key, value = projected.view(windows, tokens, 3, heads, -1).permute(2, 0, 3, 1, 4).flatten(1, 2).unbind()
     scores = torch.baddbmm(hidden.repeat_interleave(heads, 0), key, query.mT, alpha=scale)
     return scores.softmax(1).mT.bmm(value).unflatten(0, (windows, heads)).transpose(1, 2).flatten(2)
