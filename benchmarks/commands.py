@@ -3,7 +3,7 @@
     python benchmarks/commands.py [PART...]
 
 `growth` is the second time over the first. Above 10, a command grows faster than its job. The glaucoma part needs
-that study's backbones, and ends at the usual size, since its time goes to photographs.
+that study's backbones, and takes most of an hour. It leaves out `evaluate`, which reads photographs as `predict` does.
 """
 
 import argparse
@@ -32,12 +32,11 @@ def trained(run, study, data, *options):
     return run
 
 
-def using(run, study, data, folder, *options):
+def using(run, study, data, folder, *options, report=True):
     return {
         "check": seconds("check", study, "--data", data, *options),
         "predict": seconds("predict", run / "model", "--data", data, "--out", folder / "risks.csv"),
-        "evaluate": seconds("evaluate", run / "model", "--data", data, "--out", folder / "report"),
-    }
+    } | ({"evaluate": seconds("evaluate", run / "model", "--data", data, "--out", folder / "report")} if report else {})
 
 
 def ms(folder, patients):
@@ -48,8 +47,9 @@ def ms(folder, patients):
 
 def glaucoma(folder, patients):
     synth = seconds("synth", "glaucoma", "--out", data := folder / "data", "--patients", patients)
-    run = trained(folder.parent / "run", "glaucoma", data, "--sites", 2, *bounds(patients))
-    return {"synth": synth} | using(run, "glaucoma", data, folder)
+    seconds("synth", "glaucoma", "--out", few := folder / "few", "--patients", 300, "--seed", 1)
+    run = trained(folder.parent / "run", "glaucoma", few, "--sites", 2, *bounds(300))
+    return {"synth": synth} | using(run, "glaucoma", data, folder, *bounds(patients), report=False)
 
 
 def tables(folder, patients):
@@ -89,7 +89,7 @@ PARTS = {
     "privacy": (privacy, 20, "rounds"),
     "tables": (tables, 3000, "patients"),
     "alignment": (alignment, 10_000, "ids"),
-    "glaucoma": (glaucoma, 300, "patients"),
+    "glaucoma": (glaucoma, 3000, "patients"),
 }
 
 

@@ -1,8 +1,9 @@
 """A whole run of the `ms` study at ten sites, from the start of the first process to the model on the disk.
 
 Ours is `fedward simulate`, with TLS and the encrypted sum. Its time also holds what the peers leave out: dealing,
-enrolment, the ledger, calibration, evaluation and twelve reports. The peers (flower_peer.py) get the same sites' data
-ready dealt, and the study's model, rounds, sampling, PGD, clipping and noise. Every process has one thread.
+enrolment, the ledger, calibration and evaluation. `ours_to_exit` adds what follows the server's model: a copy for each
+site, and twelve reports. The peers (flower_peer.py) get the same sites' data ready dealt, and the study's model,
+rounds, sampling, PGD, clipping and noise. Every process has one thread.
 
 `ms_run` is against Flower's gRPC server and client. Like ours, they are forked from a process that did their imports.
 `ms_run_superlink` is against a stock SuperLink and SuperNodes. They start a process for each message, so both sides
@@ -138,10 +139,15 @@ def row(size, *, run_peer, rounds=None, turns=None):
         diseases.synthesise("ms", data, patients=PATIENTS[size], seed=0)
         sites = write_task(folder, data, rounds)
 
+        fields = {"patients": PATIENTS[size], "rounds": rounds, "turns": turns or TURNS[size], "warm_up": False}
+
         def ours():
-            out = tempfile.mkdtemp(dir=folder)
+            out, start = Path(tempfile.mkdtemp(dir=folder)), time.time()
             command = [BIN / "fedward", "simulate", "ms", "--data", data, "--out", out, "--rounds", str(rounds)]
             subprocess.run([*command, *(f"--set={s}" for s in SETTINGS)], check=True, stdout=subprocess.DEVNULL)
+            fields.setdefault("ours_to_exit", []).append(round(time.time() - start, 1))
+            (model,) = out.glob("server/runs/ms/*/model/model.json")
+            return model.stat().st_mtime - start
 
         def peer():
             (folder / "model.npy").unlink(missing_ok=True)
@@ -153,11 +159,7 @@ def row(size, *, run_peer, rounds=None, turns=None):
                 raise RuntimeError(f"The peer made no model.\n{(folder / 'peer.log').read_text()}")
             return (folder / "model.npy").stat().st_mtime - start
 
-        yield (
-            ours,
-            peer,
-            {"patients": PATIENTS[size], "rounds": rounds, "turns": turns or TURNS[size], "warm_up": False},
-        )
+        yield ours, peer, fields
 
 
 ROWS = {

@@ -69,7 +69,7 @@ class Unrolled:
         with torch.inference_mode():
             gates = self._from_state.new_empty(len(directions), len(visits.window), self._from_state.shape[1])
             each, inner = gates.chunk(4, dim=2), gates.unflatten(2, (4, -1)).movedim(2, 0)[:3]
-            self._all = _Memory(gates, *each, inner, *(gates.new_empty(each[0].shape) for _ in range(4)))
+            self._all = _Memory._make([gates, *each, inner, *(gates.new_empty(each[0].shape) for _ in range(4))])
             steps = map(_Memory._make, zip(*map(visits.steps, self._all), strict=True))
             self._steps = [*zip(steps, visits.carried(self._all.state), visits.carried(self._all.cell), strict=True)]
 
