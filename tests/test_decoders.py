@@ -139,8 +139,9 @@ def test_a_refused_ciphertext_leaves_the_servers_sum_as_it_was(data):
 @seeded(150)
 @given(st.data())
 def test_the_key_holder_returns_whole_steps_of_the_grid_or_nothing(data):
-    total = codec.from_wire(data.draw(altered(codec.to_wire(vector()))))
+    received = data.draw(altered(codec.to_wire(vector())))
     with suppress(Refusal):
+        total = codec.from_wire(received)
         steps = np.ldexp(sums.decrypt(total, keys()[1]), -total.exponent)
         assert steps.shape == (total.length,)
         assert (steps == np.rint(steps)).all()

@@ -64,8 +64,8 @@ def streams_of(model, x):
     return model.streams(x[..., :-1], model.streams.prepare(x[..., -1].sign()))
 
 
-# Few windows of one token, enough of them to skip attention, and nothing else.
-@pytest.mark.parametrize("lengths", [[1], [*range(1, 13)], [5, 1, 12, 3, 2, 9, 4] * 5, [2, 4, 1, 3] * 5])
+# Windows of one token skip attention.
+@pytest.mark.parametrize("lengths", [[1], [*range(1, 13)], [5, 1, 12, 3, 2, 9, 4] * 2, [2, 4, 1, 3], [9, 5]])
 def test_the_streams_and_their_gradients_equal_torchs_own_layers(lengths):
     model, x = shaken(build(STUDY, "predictor")).requires_grad_(), windows(lengths).requires_grad_()
     plain = [reference_streams(model.streams, row[-length:, :-1]) for row, length in zip(x, lengths, strict=True)]

@@ -19,7 +19,7 @@ from fedward.study.load import load_study
 from fedward.study.training import Adversarial, Training
 
 PLAIN, ADVERSARIAL = Objective(Training(), -1.0), Objective(Training(pgd=Adversarial(steps=3)), -1.0)
-# The visits in each window of each patient. Enough have one token for those to skip attention.
+# The visits in each window of each patient. Some have only windows of one token, which skip attention.
 PATIENTS = [[1], [2, 3], *[[4]] * 20, [5], [12], [2, 3, 4, 5, 6, 7], [*range(1, 13)] * 4, [3]]
 
 
@@ -101,6 +101,19 @@ def test_a_patient_who_is_not_finite_adds_nothing_and_touches_no_other(method, v
     samples.rows[4, -2, :-1] = value
     with_them, without = (clipped_sum(model, s, ADVERSARIAL, clip=0.1) for s in (samples, samples.without(["2"])))
     assert np.linalg.norm(with_them - without) < 1e-5 < 0.1 < np.linalg.norm(without)
+
+
+@pytest.mark.parametrize("scale", [1e17, 1e20, 1e38])
+@pytest.mark.parametrize("layer", ["key_value", "encoder.0.project", "backward.from_input"])
+def test_under_weights_that_overflow_no_patient_decides_whether_the_others_count(layer, scale):
+    """A server may send any finite weights. Only what windows of one token have no use for is made large."""
+    model = network("model.memory_path=false")
+    model.streams.get_submodule(layer).weight[: 128 if layer == "key_value" else 256].clamp_(-1, 1).mul_(scale)
+    for others, added in ([15, [1]], [40, [12]]):
+        samples = cohort(model, [[1]] * others + [added])
+        samples.rows[..., :-1] *= 100
+        both = [clipped_sum(model, s, PLAIN, clip=0.1) for s in (samples, samples.without([str(others)]))]
+        assert np.linalg.norm(both[0] - both[1]) <= 0.1
 
 
 class Undecided(Block):

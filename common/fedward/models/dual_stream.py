@@ -103,12 +103,10 @@ class Streams(nn.Module):
     def _attended(self, encoded: Tensor, tokens: Tokens, states: Tensor, visits: Visits) -> Tensor:
         """Each token's value, times the mean attention that its window's states give it."""
         key, value = self.key_value(encoded).chunk(2, dim=1)
-        if not tokens.several:
-            return value
         keys = tokens.spread(self.query(key))
         scores = torch.baddbmm(tokens.hidden.mT, visits.spread(states), keys.mT, alpha=key.shape[1] ** -0.5)
         attention = tokens.pack(scores.softmax(2).mT.bmm(visits.spread_share))
-        return value * (nn.functional.pad(attention, (0, 0, 0, tokens.alone), value=1) if tokens.alone else attention)
+        return value * nn.functional.pad(attention, (0, 0, 0, tokens.alone), value=1)
 
 
 class DualStream(Block):

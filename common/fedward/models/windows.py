@@ -10,16 +10,14 @@ from torch import Tensor
 
 from fedward.models.packing import Packed
 
-# With fewer windows of one token than this, it costs less to let them attend like the others.
-_FEWEST_ALONE = 16
-
 
 def locate(real: Tensor, stride: int) -> tuple["Visits", "Tokens"]:
     """`real` is [windows, places]: 1 for a visit, and 0 for the padding on its left."""
     length = real.sum(1).nan_to_num().clamp(1, real.shape[1]).long().cpu().numpy()
     order = np.argsort(-length, kind="stable")
-    alone = count if (count := int((length <= stride).sum())) >= _FEWEST_ALONE else 0
-    windows = _Sorted(order, length[order], (order + 1) * real.shape[1] - 1, len(order) - alone, real.device)
+    # What is computed for a window must not depend on the others: it could overflow one way and not the other.
+    attending = int((length > stride).sum())
+    windows = _Sorted(order, length[order], (order + 1) * real.shape[1] - 1, attending, real.device)
     return Visits(windows), Tokens(windows, stride)
 
 
@@ -77,7 +75,9 @@ class Visits:
 
     def spread(self, states: Tensor) -> Tensor:
         """[attending windows, places, both directions]. `spread_share` makes a mean of the places."""
-        return states.flatten(0, 1).index_select(0, self._spread).view(*self.spread_share.shape[:2], -1)
+        return (
+            states.flatten(0, 1).index_select(0, self._spread).view(*self.spread_share.shape[:2], 2 * states.shape[2])
+        )
 
 
 class Tokens(Packed):
