@@ -104,7 +104,7 @@ class Streams(nn.Module):
         """Each token's value, times the mean attention that its window's states give it."""
         key, value = self.key_value(encoded).chunk(2, dim=1)
         keys = tokens.spread(self.query(key))
-        scores = torch.baddbmm(tokens.hidden.mT, visits.spread(states), keys.mT, alpha=key.shape[1] ** -0.5)
+        scores = torch.add(tokens.hidden.mT, visits.spread(states).bmm(keys.mT), alpha=key.shape[1] ** -0.5)
         attention = tokens.pack(scores.softmax(2).mT.bmm(visits.spread_share))
         return value * nn.functional.pad(attention, (0, 0, 0, tokens.alone), value=1)
 
