@@ -11,6 +11,7 @@ from sklearn.metrics import roc_auc_score
 from typer.testing import CliRunner
 
 from fedward import prediction
+from fedward.crypto import sums
 from fedward.data.horizontal import read_windows
 from fedward.data.samples import Samples
 from fedward.evaluation import calibration, noised
@@ -35,6 +36,18 @@ def test_the_deep_path_is_trained_only_when_the_study_is_worth_enough_patients(t
     assert ("Logistic regression on" in (results / "report.html").read_text()) != deep
     for folder in (results, network.sites["site-01"].results("ms", results.name)):
         assert (Model.load(folder).last.streams is not None) == deep
+
+
+@pytest.mark.parametrize("topology", ["star", "ring"])
+def test_a_small_study_packs_three_values_a_number_and_opens_the_sum_of_its_updates(tmp_path, monkeypatch, topology):
+    network = Network.ms(tmp_path, overrides=["model.width=32", "training.rounds=1", f"federation.topology={topology}"])
+    encrypt, decrypt, parts, totals = sums.encrypt, sums.decrypt, [], []
+    monkeypatch.setattr(sums, "encrypt", lambda values, *rest: parts.append(values) or encrypt(values, *rest))
+    monkeypatch.setattr(sums, "decrypt", lambda total, key: totals.append((total, key)) or decrypt(total, key))
+    network.train()
+    ((total, key),) = [each for each in totals if each[0].packing.digits == 3]
+    plain = np.sum([part for part in parts if len(part) == total.length], axis=0)
+    assert 0 < (decrypt(total, key) - plain).var() < 0.01 * plain.var()
 
 
 def test_a_later_run_adds_the_deep_path_to_a_linear_model(tmp_path):

@@ -75,9 +75,8 @@ class Visits:
 
     def spread(self, states: Tensor) -> Tensor:
         """[attending windows, places, both directions]. `spread_share` makes a mean of the places."""
-        return (
-            states.flatten(0, 1).index_select(0, self._spread).view(*self.spread_share.shape[:2], 2 * states.shape[2])
-        )
+        found = states.flatten(0, 1).index_select(0, self._spread)
+        return found.view(*self.spread_share.shape[:2], 2 * states.shape[2])
 
 
 class Tokens(Packed):
