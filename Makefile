@@ -15,7 +15,7 @@ demo: install
 	$(BIN)/fedward demo $(STUDY) --out runs/demo-$$(date +%Y%m%d-%H%M%S) $(if $(ROUNDS),--rounds $(ROUNDS))
 
 test: install
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check
