@@ -57,9 +57,9 @@ class Part:
         patients = np.maximum(sizes, 0) + _TAIL * (1 + plan[size_of(request.block)].noise)
         bounds = reach * ((ratio * factors * patients if ratio else _LARGEST_RATIO) + _TAIL * noise * factors)
         may_narrow = length > sums.SLOTS and plan.shares == 1
-        grid, packing, room = _grid(bounds, place, reach * noise * plan.noise_factor(factors) * may_narrow)
+        grid, packing, share = _grid(bounds, place, reach * noise * plan.noise_factor(factors) * may_narrow)
         share_of = partial(plan.share_of, step=2.0**grid / (reach * factors[place]), length=length)
-        encrypt = partial(run.encryptor(request), grid=grid, packing=packing, share=room)
+        encrypt = partial(run.encryptor(request), grid=grid, packing=packing, share=share)
         return cls(run, request, name, factors[place], share_of, encrypt)
 
     def send(self, draw: Callable[[Mechanism], np.ndarray], *, divided_by: float = 1.0) -> Reply:
@@ -73,7 +73,7 @@ class Part:
 def _grid(bounds: np.ndarray, place: int, noise: float) -> tuple[int, sums.Packing, float | None]:
     """The grid and the narrowest packing that `noise` in the sum allows, and one site's share of its room.
 
-    `bounds` are the sites' largest values. Each has room for its own and one step more, for rounding.
+    `bounds` are the sites' largest values. Each has room for its own and two steps more, for rounding.
     """
     for digits in range(sums.MOST_DIGITS, 1, -1):
         packing = sums.Packing(len(bounds), digits)

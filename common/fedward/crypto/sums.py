@@ -95,9 +95,9 @@ class Encrypted:
     terms: int = 1
 
 
-def grid_for(bound: float, packing: Packing = WIDE, share: float | None = None) -> int:
+def grid_for(bound: float, packing: Packing = WIDE) -> int:
     """The exponent of the finest grid that holds a term's values up to `bound`."""
-    return math.ceil(math.log2(bound / packing.largest(share)))
+    return math.ceil(math.log2(bound / packing.largest()))
 
 
 def make_keys() -> tuple[bytes, bytes]:
