@@ -1,5 +1,6 @@
 """What the three executables share: options, and errors as messages."""
 
+import io
 import logging
 import os
 import signal
@@ -36,6 +37,8 @@ def make_app(summary: str) -> typer.Typer:
 
 
 def run_app(app: typer.Typer) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # an ASCII locale must not stop a note that names a patient
+        sys.stdout.reconfigure(errors="backslashreplace")
     log = logging.getLogger("fedward")
     log.addHandler(logging.StreamHandler(sys.stdout))
     log.setLevel(logging.INFO)

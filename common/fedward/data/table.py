@@ -102,6 +102,8 @@ class Table:
             mapped = f" (the mapping's name for {column})" if column in self.mapping.columns else ""
             header = self.mapping.columns.get(column, column)
             self.problems.add(f"{self.source}: there is no column '{header}'{mapped}.")
+        if "patient_id" in absent and "patient_id" not in self.mapping.columns:
+            self.problems.add("If the table has no ids, add a column patient_id whose values stay with the patients.")
         if absent:
             others = [column for column in self.places if column not in self.headers]
             spare = ", ".join(map(_quoted, others[:40])) or "none"

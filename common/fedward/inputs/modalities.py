@@ -2,7 +2,7 @@
 
 import csv
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +20,7 @@ from fedward.study.modalities import KINDS, MAX_SAMPLE_BYTES, QUALITY_INDICATORS
 from fedward.study.schema import LABELS
 
 KEYS = ["patient_id", "sample"]
+FOLLOW_UP = ["days", "status"]
 QUEUE = "queue"
 # Inputs listed for each reason. All are counted.
 MAX_LISTED = 1000
@@ -87,6 +88,8 @@ class ModalityData:
             label=chosen["label"].to_numpy(np.int8),
             quality=np.array([q for _, q in found.values()], np.float32).reshape(-1, QUALITY_INDICATORS).clip(0, 1),
         )
+        if set(FOLLOW_UP) <= set(wanted):
+            samples = replace(samples, follow_up=chosen[FOLLOW_UP].to_numpy(np.float32))
         findings = Findings({"samples wanted": len(wanted), "samples with input": len(samples)})
         self._report(findings, {row: problems[row] for row in problems.keys() & rows.tolist()}, dropped)
         return samples, findings
@@ -171,19 +174,34 @@ def _keys(study: Modalities, table: Table) -> pd.DataFrame:
 
 def _label_columns(study: Modalities, labelled: bool) -> list[str]:
     keys = ["patient_id", *_sample_column(study)]
-    return [*keys, "label"] if labelled else keys
+    outcome = study.endpoint.columns() if hasattr(study, "endpoint") else ["label"]
+    return [*keys, *outcome] if labelled else keys
+
+
+def _outcome(study: Modalities, table: Table) -> dict[str, np.ndarray]:
+    """The label, which is NaN where the outcome is blank, and any follow-up."""
+    if not getattr(study, "horizons", ()):
+        return {"label": table.yes_no(_label_columns(study, True)[-1])}
+    from fedward.outcomes.event_time import read_status
+    from fedward.outcomes.rule import TIME_UNITS
+
+    days = np.rint(table.numbers(str(study.endpoint.time), low=0, high=200_000, units=TIME_UNITS))
+    status = read_status(table, study.endpoint)
+    label = np.where(np.isnan(days + status), np.nan, (status == 1) & (days <= study.horizons[-1]))
+    return {"label": label, "days": days, "status": status}
 
 
 def _labels(study: Modalities, table: Table, mapping: Mapping, labelled: bool) -> Labels:
     rows = _keys(study, table)
-    frame = rows.assign(label=table.yes_no("label") if labelled else UNLABELLED)
+    frame = rows.assign(**_outcome(study, table)) if labelled else rows.assign(label=UNLABELLED)
     blank, repeated = frame["label"].isna(), frame.duplicated()
     frame = frame[~blank & ~repeated]
     clashing = np.isin(np.arange(len(table)), frame.index[frame.duplicated(KEYS, keep=False)])
     advice = "Keep one row for each " + (study.sample_key or "patient, or give the study a sample_key")
     table.flag(clashing, "patient_id", f"has another row with a different label or date. {advice}")
     table.problems.raise_any()
-    frame = frame.astype({"label": np.int8}).sort_values(KEYS, ignore_index=True)[[*KEYS, "label", "date"]]
+    frame = frame.astype({"label": np.int8}).sort_values(KEYS, ignore_index=True)
+    frame = frame[[*KEYS, "label", "date", *(column for column in FOLLOW_UP if column in frame)]]
     findings = Findings({"patients": frame["patient_id"].nunique(), "samples": len(frame)})
     if labelled:
         findings.counts["positive samples"] = int(frame["label"].sum())

@@ -24,6 +24,11 @@ class VisitSource(Source):
         self.rule, features = rule, study.features
         # The features that are read from a column as they stand.
         self.measured = [name for name in features if not features[name].derive and name not in rule.features]
+        self.dated = study.time_axis != "none"
+        if not self.dated and data.is_dir() and not super().find(VISITS) and (path := super().find("patients")):
+            entry = mapping.entry("patients").model_copy(update={"file": path.name})
+            mapping = mapping.model_copy(update={"tables": {VISITS: entry}})
+            self.mapping = self.mapping.model_copy(update={"tables": mapping.tables})
         if not (visits := super().find(VISITS) if data.is_dir() else data):
             raise FedwardError(f"{data} holds no visits.csv or visits.xlsx. Give the visit table's own path as --data.")
         self.files = {VISITS: visits}
@@ -49,6 +54,8 @@ class VisitSource(Source):
 
     def times(self, name: str) -> Sequence[str]:
         """Names for a table's date column, the preferred one first."""
+        if not self.dated:
+            return []
         return [TIME] if name == VISITS else [self.rule.tables.get(name, f"{name}_date"), "date"]
 
     def columns(self, name: str) -> list[str]:
@@ -56,5 +63,5 @@ class VisitSource(Source):
         return [PATIENT, *self.times(name), *own, *([] if name in self.rule.events else self.measured)]
 
     def tables(self, problems: Problems) -> dict[str, Table]:
-        required = {name: [PATIENT] for name in self.files} | {VISITS: [PATIENT, TIME]}
+        required = {name: [PATIENT] for name in self.files} | {VISITS: [PATIENT, *self.times(VISITS)]}
         return {name: self.table(name, required[name], self.columns(name), problems) for name in self.files}

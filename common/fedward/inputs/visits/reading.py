@@ -21,14 +21,14 @@ def read_visits(source: VisitSource, findings: Findings) -> tuple[Visits, dict[s
     _check_columns(source, tables, notes)
     visits = Visits(pd.Index([]), Timeline(np.empty(0), np.empty(0)), {})
     for name, table in tables.items():
-        time = next((time for time in source.times(name) if time in table), source.times(name)[0])
-        table.require([time])
+        times = [time for time in source.times(name) if time in table] or source.times(name)
+        table.require(times[:1])
         findings.add_columns(table.file, table.columns_read())
         if name == VISITS:
             patient, visits.ids = pd.factorize(table.ids(PATIENT), sort=True)
         else:
             patient = _among(visits.ids, table, notes)
-        day = read_days(table, time, study, required=True)
+        day = read_days(table, times[0], study, required=True) if times else np.zeros(len(table))
         read = [column for column in source.measured if column in table.headers]
         values = {column: _feature(table, column, study.features[column], notes) for column in read}
         if name == VISITS:
