@@ -148,8 +148,7 @@ class Gate:
     def _statistic(self, release: Noised) -> None:
         run, request, plan, query = self._run, self._request, self._run.plan(), release.query
         assert query
-        rate = run.study.event_rate
-        public = Public(run.study, request.intercept, request.centre or rate, request.threshold or rate)
+        public = codec.public(run.study, request)
         scale, encrypt = Scale.of_statistic(run, request, query, query.length(public)), self._encryptor()
         samples = at_most(run.samples(request.block, test=query.test), max(_MOST_SCORED, int(scale.per_patient) + 1))
         draw = partial(

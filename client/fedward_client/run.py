@@ -22,6 +22,7 @@ from fedward.study.schema import LABELS, HorizontalStudy, VerticalStudy
 from fedward.training.block import Block
 from fedward.training.build import build
 from fedward.training.deep_path import as_trained
+from fedward.training.hazard import Hazard
 from fedward.training.objective import Objective
 from fedward.training.trained import Model
 from fedward_client.sources import MadeUp, SiteData, Source
@@ -143,7 +144,7 @@ class SiteRun:
         study, labels, flips = self.study, self.plan().labels, 0.0
         if isinstance(study, VerticalStudy) and labels and LABELS not in self.approval.holds:
             flips = flip_rate(labels, samples_per_patient=study.labels.samples_per_patient)
-        return Objective(study.blocks()[block], self.prior, flips)
+        return Objective(study.blocks()[block], self.prior, flips, Hazard(study))
 
     def keys(self, use: str, screening: str = "") -> tuple[bytes, bytes]:
         """This site's public and secret key for one use. Evidence has its own, so `decrypt` can never open it."""
@@ -158,7 +159,7 @@ class SiteRun:
     def remember(self, request: pb.Request) -> None:
         """Keep the last weights of a block. This is not synced: after a power cut an earlier step would serve."""
         if request.task in _REMEMBERED and not request.screening:
-            fields = ("task", "round", "step", "weights", "intercept", "linear_only", "abandoned")
+            fields = ("task", "round", "step", "weights", "intercept", "baseline", "linear_only", "abandoned")
             kept = pb.Request(key=pb.Key(holder=request.key.holder), **{f: getattr(request, f) for f in fields})
             draft = self.stage("") / f"{self.own_block(request.block)}.draft"
             draft.write_bytes(kept.SerializeToString())
@@ -173,6 +174,7 @@ class SiteRun:
             task="finish",
             weights=b"".join(codec.pack(block.weights(), codec.WEIGHTS) for block in model.blocks.values()),
             intercept=model.intercept,
+            baseline=model.baseline,
             summary=summary,
             linear_only=not json.loads(summary).get("deep_path", True),
         )
@@ -193,4 +195,6 @@ class SiteRun:
 
 def digest(request: pb.Request) -> str:
     """What an answer depends on. The key and the other sites' sizes only change how it is wrapped."""
-    return hashlib.sha256(f"{codec.ordinal(request)} {request.intercept!r} ".encode() + request.weights).hexdigest()
+    lists = "".join(f"{name}={list(own)} " for name in ("baseline", "given") if (own := getattr(request, name)))
+    numbers = f"{codec.ordinal(request)} {request.intercept!r} {lists}"
+    return hashlib.sha256(numbers.encode() + request.weights).hexdigest()

@@ -9,13 +9,16 @@ from typing import Protocol
 import numpy as np
 import pandas as pd
 
+from fedward.data.findings import Findings
 from fedward.files import check_assets
+from fedward.inputs.joined import NO_MODALITY, read_joined, scorable
 from fedward.inputs.modalities import KEYS, find_table, read_labels, read_modality
 from fedward.inputs.visits.windows import read_windows
+from fedward.outcomes import follow_up
 from fedward.samples import Samples
 from fedward.study.cohort import DEALT_WINDOWS
 from fedward.study.modalities import QUALITY_INDICATORS
-from fedward.study.schema import HorizontalStudy, VerticalStudy
+from fedward.study.schema import HorizontalStudy, Study, VerticalStudy
 from fedward_client.storage.folder import Approval, SiteFolder
 
 # The column of a window's keys that says whether a simulation dealt it to this site.
@@ -46,6 +49,11 @@ class SiteData:
 
     def windows(self, study: HorizontalStudy, read: Samples | None = None) -> Samples:
         """`read` are the export's windows, if the caller has them."""
+        if study.modalities:
+            check_assets(self._assets, self._approval.charter.assets)
+            joined = read_joined(study, self.labels(study), *self._files, self._assets, self._folder.cache)
+            _log_exclusions(joined.findings | {"labels": Findings(exclusions={NO_MODALITY: len(joined.unscored)})})
+            return joined.samples
         samples = read_windows(study, *self._files, allow_empty=True).samples if read is None else read
         if study.deal_by == "window" and (listed := self._approval.data.with_name(DEALT_WINDOWS)).exists():
             own = pd.MultiIndex.from_frame(pd.read_parquet(listed))
@@ -53,7 +61,7 @@ class SiteData:
             samples = replace(samples, keys=samples.keys.assign(**{DEALT: dealt}))
         return samples.without(self._folder.withdrawn(samples.keys["patient_id"]))
 
-    def labels(self, study: VerticalStudy) -> pd.DataFrame:
+    def labels(self, study: Study) -> pd.DataFrame:
         frame = read_labels(study, *self._files).frame
         return frame[~frame["patient_id"].isin(self._folder.withdrawn(frame["patient_id"]))]
 
@@ -69,9 +77,15 @@ class SiteData:
         check_assets(self._assets, self._approval.charter.assets)
         data = read_modality(study, modality, *self._files)
         samples, findings = data.samples(wanted, self._assets, self._folder.cache)
-        for reason, count in findings.exclusions.items():
-            log.info("%s: left out %d: %s.", modality, count, reason)
+        _log_exclusions({modality: findings})
         return samples
+
+
+def _log_exclusions(findings: dict[str, Findings]) -> None:
+    for name, found in findings.items():
+        for reason, count in found.exclusions.items():
+            if count:
+                log.info("%s: left out %d: %s.", name, count, reason)
 
 
 class MadeUp:
@@ -84,15 +98,27 @@ class MadeUp:
         self._random = np.random.default_rng()
 
     def windows(self, study: HorizontalStudy, read: Samples | None = None) -> Samples:
-        count = len(self._ids)
+        count, keys = len(self._ids), pd.DataFrame({"patient_id": self._ids})
+        if study.modalities:
+            labels, rows = self.labels(study), self._random.random((count, study.row_width()), np.float32)
+            rows[:, -len(study.modalities) :] = 1
+            return scorable(labels, rows, np.ones(count, bool), {}).samples
         rows = self._random.standard_normal((count * study.window, len(study.inputs())), np.float32)
         window = np.arange(len(rows), dtype=np.int32).reshape(count, -1)
         label = (rows[window[:, -1], 0] + self._random.standard_normal(count) > 1).astype(np.int8)
-        return Samples(pd.DataFrame({"patient_id": self._ids, "visit_date": "0"}), rows, label, window)
+        timed = follow_up.of_labels(self._followed(study, keys.assign(label=label)))
+        return Samples(keys.assign(visit_date="0"), rows, label, window, follow_up=timed)
 
-    def labels(self, study: VerticalStudy) -> pd.DataFrame:
+    def labels(self, study: Study) -> pd.DataFrame:
         label = (self._random.random(len(self._ids)) < study.event_rate).astype(np.int8)
-        return pd.DataFrame({"patient_id": self._ids, "sample": "", "label": label, "date": np.datetime64("NaT", "s")})
+        frame = pd.DataFrame({"patient_id": self._ids, "sample": "", "label": label, "date": np.datetime64("NaT", "s")})
+        return self._followed(study, frame)
+
+    def _followed(self, study: Study, labels: pd.DataFrame) -> pd.DataFrame:
+        if not study.horizons:
+            return labels
+        days = self._random.random(len(labels)) * study.horizons[-1] * (2 - labels["label"])
+        return labels.assign(days=days, status=labels["label"])
 
     def keys(self, study: VerticalStudy, modality: str) -> pd.DataFrame:
         sites = self._sites_of[modality]

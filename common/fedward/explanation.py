@@ -1,4 +1,4 @@
-"""What drove each risk. The contributions of a risk's rows add up to its logit.
+"""What drove each risk. The contributions of a risk's rows add up to its logit, at the last horizon.
 
 They describe the model, not the disease: a large contribution is no evidence of a cause.
 """
@@ -11,7 +11,8 @@ import numpy as np
 import pandas as pd
 import torch
 
-from fedward.prediction import Inputs, as_written, offset
+from fedward.inputs.joined import Inputs
+from fedward.prediction import as_written, offset
 from fedward.samples import Samples
 from fedward.study.cohort import TIME, Cohort
 from fedward.study.schema import VerticalStudy
@@ -28,10 +29,15 @@ _ORDERS = 120
 
 
 def explain(model: Model, inputs: Inputs, *, prevalence: float | None = None) -> pd.DataFrame:
-    """For each risk, a row for each `part`: the baseline, then each visit of its window or each of its modalities."""
+    """For each risk, a row for each `part`: the baseline, then each visit of its window, modality or feature."""
     study, samples = model.study, inputs.samples
     if isinstance(study, VerticalStudy):
-        baseline, parts = _by_modality(model.last, list(study.modalities), samples)
+        owner = np.arange(len(study.modalities))[:, None]
+        baseline, parts = _by_modality(model.last, list(study.modalities), samples, owner, samples.rows[..., 0])
+    elif count := len(study.modalities):
+        widths = [span.stop - span.start for span in study.spans().values()]
+        owner = np.append(np.repeat(range(count), widths), range(count))
+        baseline, parts = _by_modality(model.last, list(study.modalities), samples, owner, samples.rows[:, -count:])
     else:
         baseline, parts = _by_visit(model.last, study, inputs)
     start = pd.DataFrame({"part": BASELINE, "contribution": baseline + offset(model, prevalence)})
@@ -52,11 +58,15 @@ def _by_visit(block: Block, study: Cohort, inputs: Inputs) -> tuple[np.ndarray, 
         shares[rows] = np.add.reduceat(found, np.cumsum(widths) - widths, axis=2)
     baseline = block.logits(replace(samples, rows=np.zeros_like(samples.rows)))
     sample, place = np.nonzero(samples.window >= 0)
+    missed = block.logits(samples) - baseline - shares.sum(axis=(1, 2), dtype=float)
+    remainder = pd.DataFrame({"part": REMAINDER, "contribution": missed})
+    if study.time_axis == "none":
+        parts = {"part": np.tile(list(study.features), len(samples)), "contribution": shares.ravel().astype(float)}
+        return baseline, pd.concat([pd.DataFrame(parts, sample.repeat(len(widths))), remainder])
     visits = pd.DataFrame(shares[sample, place], sample, [f"from_{name}" for name in study.features], float)
     visits.insert(0, "contribution", visits.sum(axis=1))
     visits.insert(0, "part", _dates(inputs)[samples.window[sample, place]])
-    missed = block.logits(samples) - baseline - shares.sum(axis=(1, 2), dtype=float)
-    return baseline, pd.concat([visits, pd.DataFrame({"part": REMAINDER, "contribution": missed})])
+    return baseline, pd.concat([visits, remainder])
 
 
 def _integrate(block: Block, x: torch.Tensor) -> np.ndarray:
@@ -77,12 +87,17 @@ def _dates(inputs: Inputs) -> np.ndarray:
     return dates
 
 
-def _by_modality(block: Block, names: list[str], samples: Samples) -> tuple[np.ndarray, pd.DataFrame]:
-    """Shapley values: what a modality adds to the logit, averaged over the orders in which they could arrive."""
+def _by_modality(
+    block: Block, names: list[str], samples: Samples, owner: np.ndarray, present: np.ndarray
+) -> tuple[np.ndarray, pd.DataFrame]:
+    """Shapley values: what a modality adds to the logit, averaged over the orders in which they could arrive.
+
+    `owner` is the modality of each value in a row, and `present` is [samples, modalities].
+    """
 
     @cache
     def logits(kept: frozenset[int]) -> np.ndarray:
-        return block.logits(replace(samples, rows=samples.rows * np.isin(range(len(names)), list(kept))[:, None]))
+        return block.logits(replace(samples, rows=samples.rows * np.isin(owner, list(kept))))
 
     orders = list(itertools.islice(itertools.permutations(range(len(names))), _ORDERS + 1))
     if len(orders) > _ORDERS:
@@ -91,6 +106,6 @@ def _by_modality(block: Block, names: list[str], samples: Samples) -> tuple[np.n
     for order in orders:
         for place, modality in enumerate(order):
             shares[:, modality] += logits(frozenset(order[: place + 1])) - logits(frozenset(order[:place]))
-    sample, which = np.nonzero(samples.rows[..., 0] > 0)
+    sample, which = np.nonzero(present > 0)
     parts = {"part": np.array(names)[which], "contribution": shares[sample, which] / len(orders)}
     return logits(frozenset()), pd.DataFrame(parts, sample)

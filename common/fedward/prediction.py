@@ -1,6 +1,5 @@
 """Use a finished model on data that is in one place."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,8 @@ from scipy.special import expit, logit
 
 from fedward.data.findings import Findings
 from fedward.errors import FedwardError
-from fedward.inputs.modalities import KEYS, find_table, read_labels, read_modality
+from fedward.inputs.joined import Inputs, places, read_each, read_joined, scorable
+from fedward.inputs.modalities import read_labels
 from fedward.inputs.visits.windows import read_windows
 from fedward.plugins import papers
 from fedward.reports.base_rate import of_made_up_patients
@@ -22,60 +22,50 @@ from fedward.training.evidence import decode, encode
 from fedward.training.fusion import FusionAttention, evidence, evidence_width
 from fedward.training.trained import NOT_CALIBRATED, BaseRate, Model
 
-NO_MODALITY = "no modality has usable input"
-
-
-@dataclass(frozen=True)
-class Inputs:
-    """What the model's last block reads, and the rows that it cannot score, each with its reason."""
-
-    samples: Samples
-    unscored: pd.DataFrame
-    findings: dict[str, Findings]
-
 
 def read_inputs(model: Model, data: Path, mapping: Mapping, *, labelled: bool) -> Inputs:
     study = model.study
-    if not isinstance(study, VerticalStudy):
+    if not isinstance(study, VerticalStudy) and study.features:
         windows = read_windows(study, data, mapping, labelled=labelled)
         samples = windows.samples
         if study.standardise == "site":
             samples = papers("standardise").for_scoring(study, samples, windows.findings)
         return Inputs(samples, windows.unscored, {"visits": windows.findings})
     wanted = read_labels(study, data, mapping, labelled=labelled).frame
+    if not isinstance(study, VerticalStudy):
+        return read_joined(study, wanted, data, mapping, model.assets, None)
     rows = np.zeros((len(wanted), len(study.modalities), evidence_width(study)), np.float32)
-    findings = {}
-    for index, name in enumerate(study.modalities):
-        findings[name] = Findings(notes=[f"{data} has no table for {name}: it counts as missing for everyone."])
-        if find_table(data, name, mapping):
-            samples, findings[name] = read_modality(study, name, data, mapping).samples(wanted, model.assets, None)
-            found = evidence(model.blocks[name], samples)
-            if model.coarse_evidence and not study.joint:
-                found = decode(encode(found))
-            rows[places(samples.keys, wanted), index] = found
+    held, findings = read_each(study, wanted, data, mapping, model.assets, None)
+    for name, samples in held.items():
+        found = evidence(model.blocks[name], samples)
+        if model.coarse_evidence and not study.joint:
+            found = decode(encode(found))
+        rows[places(samples.keys, wanted), list(study.modalities).index(name)] = found
     return with_evidence(wanted, rows, findings)
 
 
-def places(keys: pd.DataFrame, among: pd.DataFrame) -> np.ndarray:
-    return pd.MultiIndex.from_frame(among[KEYS]).get_indexer(pd.MultiIndex.from_frame(keys[KEYS]))
-
-
 def with_evidence(wanted: pd.DataFrame, rows: np.ndarray, findings: dict[str, Findings]) -> Inputs:
-    scorable = rows[..., 0].sum(axis=1) > 0
-    samples = Samples(wanted[KEYS], rows.astype(np.float32), wanted["label"].to_numpy(np.int8))
-    return Inputs(samples.take(scorable), wanted.loc[~scorable, KEYS].assign(reason=NO_MODALITY), findings)
+    return scorable(wanted, rows.astype(np.float32), rows[..., 0].sum(axis=1) > 0, findings)
 
 
 def risks(model: Model, samples: Samples, *, prevalence: float | None = None) -> pd.DataFrame:
     """A row a sample. `prevalence` moves risks and the threshold alike, so the same patients are flagged."""
     logits = model.last.logits(samples)
     flags = flagged(expit(logits + model.intercept), model.threshold)
-    table = samples.keys.assign(risk=expit(logits + offset(model, prevalence)), flag=flags.astype(int))
+    found = model.hazard.risks(logits + offset(model, prevalence))
+    by_horizon = {f"risk_{days}": found[:, place] for place, days in enumerate(model.study.endpoint.horizons)}
+    table = samples.keys.assign(**by_horizon, risk=found[:, -1], flag=flags.astype(int))
     if isinstance(model.study, VerticalStudy) and isinstance(model.last, FusionAttention):
         table[[f"attention_{name}" for name in model.study.modalities]] = model.last.weights_by_modality(samples.rows)
-        names = np.array(list(model.study.modalities))
-        table["modalities"] = pd.array(["+".join(names[present]) for present in samples.rows[..., 0] > 0], "str")
+        table["modalities"] = _present(model, samples.rows[..., 0])
+    elif model.study.kind == "horizontal" and model.study.modalities:
+        table["modalities"] = _present(model, samples.rows[:, -len(model.study.modalities) :])
     return as_written(model, table).round(6)
+
+
+def _present(model: Model, flags: np.ndarray) -> Any:
+    names = np.array(list(model.study.modalities))
+    return pd.array(["+".join(names[present]) for present in flags > 0], "str")
 
 
 def offset(model: Model, prevalence: float | None) -> float:

@@ -19,11 +19,13 @@ UNLABELLED = -1
 class Samples:
     """n samples. A patient's samples are adjacent, and windows are in order of time.
 
-    keys     n rows: `patient_id`, then `visit_date` (horizontal) or `sample` (vertical), as text
-    rows     float32, scaled by public values: a row a visit if there is a `window`, otherwise a row a sample
-    label    int8 [n]: 0, 1 or UNLABELLED
-    window   int32 [n, length]: the rows of each window, the index visit last, and -1 as left padding
-    quality  float32 [n, indicators]: from 0 (useless) to 1 (clean); modalities only
+    keys       n rows: `patient_id`, then `visit_date` (visits) or `sample` (modalities), as text
+    rows       float32, scaled by public values: a row a visit if there is a `window`, otherwise a row a sample
+    label      int8 [n]: 0, 1 or UNLABELLED
+    window     int32 [n, length]: the rows of each window, the index visit last, and -1 as left padding
+    quality    float32 [n, indicators]: from 0 (useless) to 1 (clean); one modality's samples only
+    follow_up  float32 [n, 2]: the days until follow-up ended, and why; time to event only. The label is then 1 for
+               an event that was seen by the last horizon, so its 0 includes those who were censored sooner
     """
 
     keys: pd.DataFrame
@@ -31,6 +33,7 @@ class Samples:
     label: np.ndarray
     window: np.ndarray | None = None
     quality: np.ndarray | None = None
+    follow_up: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -55,6 +58,7 @@ class Samples:
             label=self.label[chosen],
             window=None if self.window is None else self.window[chosen],
             quality=None if self.quality is None else self.quality[chosen],
+            follow_up=None if self.follow_up is None else self.follow_up[chosen],
         )
 
     def without(self, patient_ids: Collection[str]) -> Self:

@@ -125,7 +125,7 @@ def _as_files(study: Study, data: Data, mapping: Columns) -> Iterator[tuple[Path
         yield Path(data), columns
         return
     if isinstance(data, pd.DataFrame) and study.modalities:
-        raise FedwardError("A vertical study reads one table a modality. Give a dict of DataFrames, or a folder.")
+        raise FedwardError("This study reads one table a modality. Give a dict of DataFrames, or a folder.")
     tables = {VISITS: data} if isinstance(data, pd.DataFrame) else data
     kept = columns.model_dump(exclude={**dict.fromkeys(_FILE_SETTINGS, True), "tables": {"__all__": _FILE_SETTINGS}})
     columns = Mapping.parse(kept, "mapping")

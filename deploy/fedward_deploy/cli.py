@@ -66,7 +66,7 @@ def check(
     chosen, given = _study(study, overrides), load_mapping(mapping)
     _keep_inputs([data, mapping], labels_out, write_mapping)
     if write_mapping:
-        if chosen.kind == "horizontal":
+        if chosen.kind == "horizontal" and chosen.features:
             given = horizontal.suggest_mapping(chosen, data, given)
         horizontal.write_mapping(given, write_mapping)
         print(f"Wrote {write_mapping}. Read it before you use it. With that mapping:")

@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import cast
 
 import numpy as np
+import pandas as pd
 
+from fedward.data.source import Source
 from fedward.errors import FedwardError
 from fedward.inputs import modalities as vertical
 from fedward.inputs.visits import windows as horizontal
@@ -38,23 +40,54 @@ def partition(study: Study, data: Path, mapping: Mapping, out: Path, layout: Lay
     """Write each site's part of the data to out/SITE/data."""
     if isinstance(study, VerticalStudy):
         return _by_modality(study, data, mapping, out, layout)
+    if study.modalities:
+        return _by_patient(study, data, mapping, out, layout)
     windows = horizontal.read_windows(study, data, mapping)
     keys, label = windows.samples.keys, windows.samples.label
     if layout.site_column:
-        given = horizontal.patient_column(study, data, windows.mapping, layout.site_column)
-        values = sorted(set(given.values()))
-        plain = [re.sub(r"[^A-Za-z0-9]+", "-", value).strip("-")[:40] for value in values]
-        names = [f"{name}-{text}".rstrip("-") for name, text in zip(_site_names(len(values)), plain, strict=True)]
-        site_of = {patient: names[values.index(value)] for patient, value in given.items()}
+        site_of = _named(horizontal.patient_column(study, data, windows.mapping, layout.site_column))
     elif study.deal_by == "window":
         sites = _by_outcome(label, layout, f"{data} has {len(label)} eligible window(s)")
         return cast(Shards, papers("shards").by_window(study, data, windows, sites, out))
     else:
-        ever = keys.assign(label=label).groupby("patient_id")["label"].max()
-        sites = _by_outcome(ever.to_numpy(), layout, f"{data} has {len(ever)} patient(s) with an eligible window")
-        site_of = dict(zip(ever.index, sites.tolist(), strict=True))
+        site_of = _dealt(keys.assign(label=label), layout, data, "an eligible window")
     folders = {site: out / site / "data" for site in sorted(set(site_of.values()))}
     return horizontal.write_shards(study, data, windows.mapping, site_of, folders)
+
+
+def _by_patient(study: Study, data: Path, mapping: Mapping, out: Path, layout: Layout) -> Shards:
+    """Each site gets its patients' labels, and the table of each modality that any of them has."""
+    labels = vertical.read_labels(study, data, mapping).frame
+    if layout.site_column:
+        table = Source(data, mapping).table(LABELS, ["patient_id"], [layout.site_column])
+        site_of = _named(horizontal.first_values(table, layout.site_column))
+    else:
+        site_of = _dealt(labels, layout, data, "a label")
+    held = {LABELS: set(site_of)}
+    for name in study.modalities:
+        if vertical.find_table(data, name, mapping):
+            held[name] = set(vertical.read_modality(study, name, data, mapping).patients)
+    holdings = {}
+    for site in sorted(set(site_of.values())):
+        own = {patient for patient in site_of if site_of[patient] == site}
+        holdings[site] = {part: own for part, patients in held.items() if own & patients}
+    folders = {site: out / site / "data" for site in holdings}
+    mappings = vertical.write_shards(study, data, mapping, holdings, folders)
+    return {site: (folders[site], mappings[site]) for site in holdings}
+
+
+def _named(given: dict[str, str]) -> dict[str, str]:
+    """Each patient's site, from their value in the site column."""
+    values = sorted(set(given.values()))
+    plain = [re.sub(r"[^A-Za-z0-9]+", "-", value).strip("-")[:40] for value in values]
+    names = [f"{name}-{text}".rstrip("-") for name, text in zip(_site_names(len(values)), plain, strict=True)]
+    return {patient: names[values.index(value)] for patient, value in given.items()}
+
+
+def _dealt(labels: pd.DataFrame, layout: Layout, data: Path, having: str) -> dict[str, str]:
+    ever = labels.groupby("patient_id")["label"].max()
+    sites = _by_outcome(ever.to_numpy(), layout, f"{data} has {len(ever)} patient(s) with {having}")
+    return dict(zip(ever.index, sites.tolist(), strict=True))
 
 
 def dirichlet(classes: np.ndarray, sites: int, alpha: float, random: np.random.Generator) -> np.ndarray:

@@ -8,6 +8,8 @@ from google.protobuf.message import DecodeError
 
 from fedward.crypto.sums import Encrypted, Packing
 from fedward.errors import Refusal, printable
+from fedward.privacy.queries import Public
+from fedward.study.schema import Study
 from fedward_proto import payloads_pb2 as pb
 
 WEIGHTS = "<f4"
@@ -27,13 +29,20 @@ def check_request(request: pb.Request) -> None:
         sound = not request.summary or isinstance(json.loads(request.summary, parse_constant=int)["privacy"], dict)
     except (ValueError, LookupError, TypeError, RecursionError):
         sound = False
-    if not sound or not (math.isfinite(request.intercept) and 0 <= request.centre < 1 and 0 <= request.threshold < 1):
+    finite = all(map(math.isfinite, [request.intercept, *request.baseline, *request.given]))
+    if not sound or not (finite and 0 <= request.centre < 1 and 0 <= request.threshold < 1):
         raise Refusal("A message is malformed.")
 
 
 def ordinal(request: pb.Request) -> int:
     """Which of its task's requests this is."""
     return request.round or request.step
+
+
+def public(study: Study, request: pb.Request) -> Public:
+    """What a request tells a query."""
+    cuts = request.centre or study.event_rate, request.threshold or study.event_rate
+    return Public(study, request.intercept, *cuts, tuple(request.baseline), tuple(request.given), request.step)
 
 
 def read_reply(content: bytes) -> pb.Reply:

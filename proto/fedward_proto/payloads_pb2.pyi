@@ -43,7 +43,7 @@ class Sealed(_message.Message):
     def __init__(self, site: _Optional[str] = ..., block: _Optional[str] = ..., box: _Optional[bytes] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("study", "run", "task", "block", "round", "weights", "intercept", "sizes", "key", "sums", "screening", "sealed", "prevalence", "summary", "history", "rounds", "step", "linear_only", "centre", "threshold", "abandoned")
+    __slots__ = ("study", "run", "task", "block", "round", "weights", "intercept", "sizes", "key", "sums", "screening", "sealed", "prevalence", "summary", "history", "rounds", "step", "linear_only", "centre", "threshold", "abandoned", "baseline", "given")
     class SizesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -79,6 +79,8 @@ class Request(_message.Message):
     CENTRE_FIELD_NUMBER: _ClassVar[int]
     THRESHOLD_FIELD_NUMBER: _ClassVar[int]
     ABANDONED_FIELD_NUMBER: _ClassVar[int]
+    BASELINE_FIELD_NUMBER: _ClassVar[int]
+    GIVEN_FIELD_NUMBER: _ClassVar[int]
     study: str
     run: str
     task: str
@@ -100,7 +102,9 @@ class Request(_message.Message):
     centre: float
     threshold: float
     abandoned: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, study: _Optional[str] = ..., run: _Optional[str] = ..., task: _Optional[str] = ..., block: _Optional[str] = ..., round: _Optional[int] = ..., weights: _Optional[bytes] = ..., intercept: _Optional[float] = ..., sizes: _Optional[_Mapping[str, float]] = ..., key: _Optional[_Union[Key, _Mapping]] = ..., sums: _Optional[_Mapping[str, Encrypted]] = ..., screening: _Optional[str] = ..., sealed: _Optional[_Iterable[_Union[Sealed, _Mapping]]] = ..., prevalence: _Optional[float] = ..., summary: _Optional[str] = ..., history: _Optional[bytes] = ..., rounds: _Optional[int] = ..., step: _Optional[int] = ..., linear_only: _Optional[bool] = ..., centre: _Optional[float] = ..., threshold: _Optional[float] = ..., abandoned: _Optional[_Iterable[str]] = ...) -> None: ...
+    baseline: _containers.RepeatedScalarFieldContainer[float]
+    given: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, study: _Optional[str] = ..., run: _Optional[str] = ..., task: _Optional[str] = ..., block: _Optional[str] = ..., round: _Optional[int] = ..., weights: _Optional[bytes] = ..., intercept: _Optional[float] = ..., sizes: _Optional[_Mapping[str, float]] = ..., key: _Optional[_Union[Key, _Mapping]] = ..., sums: _Optional[_Mapping[str, Encrypted]] = ..., screening: _Optional[str] = ..., sealed: _Optional[_Iterable[_Union[Sealed, _Mapping]]] = ..., prevalence: _Optional[float] = ..., summary: _Optional[str] = ..., history: _Optional[bytes] = ..., rounds: _Optional[int] = ..., step: _Optional[int] = ..., linear_only: _Optional[bool] = ..., centre: _Optional[float] = ..., threshold: _Optional[float] = ..., abandoned: _Optional[_Iterable[str]] = ..., baseline: _Optional[_Iterable[float]] = ..., given: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Reply(_message.Message):
     __slots__ = ("refusal", "allows_exact", "size", "key", "encrypted", "sum", "sealed", "history", "no_budget", "latest", "gave_exact")

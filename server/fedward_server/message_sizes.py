@@ -39,6 +39,8 @@ def alignment_bytes(study: VerticalStudy) -> dict[str, int]:
 
 def most_weights(study: HorizontalStudy) -> int:
     """An upper bound that needs no torch."""
+    if study.modalities:
+        return 200 * study.row_width()
     width, network = study.model.width, study.model
     layer = (width + 3) * (4 * width + 2 * network.feed_forward)
     return network.layers * layer + 6 * (width + 1) * (width + len(study.inputs()) + 2)

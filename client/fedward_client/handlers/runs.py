@@ -87,7 +87,8 @@ def finish(run: SiteRun, request: Request, _: Gate) -> None:
             block.load(own)
         if run.state() != "finished":
             summary, assets = json.loads(request.summary), run.folder.assets(run.study.name)
-            model = Model.of_run(trained, blocks, request.intercept, run.id, summary, assets, run.charter.assets)
+            parts = run.id, summary, assets, run.charter.assets
+            model = Model.of_run(trained, blocks, request.intercept, *parts, baseline=request.baseline)
             model.save(run.results / "model")
             write_atomic(run.results / "summary.json", request.summary)
             _report(run, model, request.summary)

@@ -10,9 +10,11 @@ from fedward.data.findings import Findings, Problems
 from fedward.errors import FedwardError
 from fedward.inputs import departures, leakage, patients, variables
 from fedward.inputs.departures import Departure
+from fedward.inputs.joined import absent
 from fedward.inputs.modalities import find_table, read_labels, read_modality
 from fedward.inputs.variables import Variable
 from fedward.inputs.visits.windows import read_windows
+from fedward.outcomes import follow_up
 from fedward.samples import Samples
 from fedward.study.mapping import Mapping
 from fedward.study.schema import LABELS, Study, VerticalStudy
@@ -64,38 +66,51 @@ def check_data(
     A `quick` check decodes no photograph and does not look for leakage.
     """
     if isinstance(study, VerticalStudy):
-        return _check_vertical(study, data, mapping, parts, quick)
+        return _check_modalities(study, data, mapping, parts, quick)
+    if study.modalities:
+        held = [name for name in study.modalities if find_table(data, name, mapping)]
+        if not held:
+            raise FedwardError(f"{data} has none of {', '.join(f'{name}.csv' for name in study.modalities)}.")
+        checked = _check_modalities(study, data, mapping, [LABELS, *held], quick)
+        checked.findings.update({name: absent(data, name) for name in study.modalities if name not in held})
+        return checked
     windows = read_windows(study, data, mapping, allow_empty=allow_empty)
     if not quick:
         windows.findings.notes += leakage.in_windows(study, windows)
     samples, known = windows.samples, patients.of_visits(windows.visits, windows.measured)
     labels, compared = samples.keys.assign(label=samples.label), variables.of_windows(study, windows)
+    if samples.follow_up is not None:
+        labels[["days", "status"]] = samples.follow_up.astype(int)
     findings = {"visits": windows.findings}
     return Checked(findings, windows.mapping, labels, samples, known, departures.find(compared), compared)
 
 
-def _check_vertical(study: VerticalStudy, data: Path, mapping: Mapping, parts: Sequence[str], quick: bool) -> Checked:
+def _check_modalities(study: Study, data: Path, mapping: Mapping, parts: Sequence[str], quick: bool) -> Checked:
     known = [LABELS, *study.modalities]
     if not (parts := parts or [part for part in known if find_table(data, part, mapping)]):
         raise FedwardError(f"{data} has none of {', '.join(f'{part}.csv' for part in known)}.")
     findings, labels, problems = {}, None, Problems()
     keys, modalities, compared = [], {}, []
+    alignment = study.alignment if isinstance(study, VerticalStudy) else None
     for part in parts:
         try:
             if part == LABELS:
                 read = read_labels(study, data, mapping)
                 findings[part], mapping, labels = read.findings, read.mapping, read.frame
                 keys.append(read.rows)
-                patient = pd.factorize(labels["patient_id"])[0]
-                compared.append(variables.event_rate(patient, labels["label"].to_numpy(), study.event_rate))
-                if len(labels) > study.alignment.max_samples:
+                patient, timed = pd.factorize(labels["patient_id"])[0], follow_up.of_labels(labels)
+                compared.append(variables.event_rate(study, patient, labels["label"].to_numpy(), timed))
+                if timed is not None:
+                    findings[part].counts |= follow_up.counts(timed, study.horizons)
+                    findings[part].notes += follow_up.cautions(timed, study.horizons)
+                if alignment and len(labels) > alignment.max_samples:
                     problems.add(f"{data}: {len(labels):,} labels are more than the study's alignment.max_samples.")
             else:
                 modalities[part] = modality = read_modality(study, part, data, mapping)
                 findings[part], mapping = modality.inspect(quick=quick), modality.mapping
                 keys.append(modality.reader.keys)
                 compared += variables.of_reader(modality.reader)
-            if int(findings[part].counts["patients"]) > study.alignment.max_patients:
+            if alignment and int(findings[part].counts["patients"]) > alignment.max_patients:
                 problems.add(f"{data}: {part} has more patients than the study's alignment.max_patients.")
         except FedwardError as error:
             problems.add(str(error))

@@ -8,8 +8,10 @@ import pandas as pd
 
 from fedward.inputs.reader import Reader
 from fedward.inputs.visits.windows import Windows
-from fedward.study.cohort import Feature, rules
-from fedward.study.schema import HorizontalStudy
+from fedward.outcomes.follow_up import censoring_weights
+from fedward.study.cohort import Feature
+from fedward.study.endpoint import rules
+from fedward.study.schema import HorizontalStudy, Study
 
 EVENT_RATE = "event_rate"
 # A larger site is judged on about this many of its patients, evenly spaced.
@@ -66,11 +68,19 @@ def of_windows(study: HorizontalStudy, windows: Windows) -> list[Variable]:
         elif name not in windows.measured:
             follows = rule.features
         variables.append(Variable(name, patient[rows], windows.observed[name][rows], _expected(feature), follows))
-    return [*variables, event_rate(patient[windows.index], windows.samples.label, study.event_rate, rule.features)]
+    samples = windows.samples
+    return [*variables, event_rate(study, patient[windows.index], samples.label, samples.follow_up, rule.features)]
 
 
-def event_rate(patient: np.ndarray, label: np.ndarray, rate: float, follows: tuple[str, ...] = ()) -> Variable:
-    return Variable(EVENT_RATE, patient, label.astype(float), {"no": 1 - rate, "yes": rate}, follows, pooled=True)
+def event_rate(
+    study: Study, patient: np.ndarray, label: np.ndarray, follow_up: np.ndarray | None, follows: tuple[str, ...] = ()
+) -> Variable:
+    """For time to event, it is the risk by the last horizon, as those who were followed that long stand for all."""
+    weights = np.ones(len(label)) if follow_up is None else censoring_weights(follow_up, study.horizons[-1])
+    shares: dict[str, float | None] = {"no": 1 - study.event_rate, "yes": study.event_rate}
+    found = Variable(EVENT_RATE, patient, np.where(weights > 0, label, np.nan), shares, follows, pooled=True)
+    found.weights = weights[weights > 0]
+    return found
 
 
 def of_reader(reader: Reader) -> list[Variable]:

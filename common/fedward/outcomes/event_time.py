@@ -1,11 +1,13 @@
-"""An event within a horizon. A visit whose follow-up ends sooner without it has no known label."""
+"""The time to an event, from columns that say when follow-up ended and why."""
 
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from fedward.outcomes.follow_up import timed
 from fedward.outcomes.rule import VISITS, Columns, Outcome, Rule, Visits, read_days
-from fedward.study.cohort import PATIENT, Endpoint
+from fedward.study.cohort import PATIENT
+from fedward.study.endpoint import CENSORED, COMPETING, EVENT, EVENT_TIME, Endpoint, Labelled
 
 if TYPE_CHECKING:
     from fedward.data.table import Table
@@ -13,30 +15,41 @@ if TYPE_CHECKING:
 
 class TimedEndpoint(Endpoint):
     def check(self) -> None:
-        if None in (self.time, self.status, self.horizon):
-            raise ValueError("an event-time endpoint needs time, status and horizon (in days)")
+        if not (self.time and self.status and (self.horizon or self.horizons)):
+            raise ValueError("an event-time endpoint needs time, status and horizons (in days)")
+        if self.label or self.time == self.status:
+            raise ValueError("an event-time endpoint has two columns, time and status, and no label")
+
+
+def read_status(table: "Table", endpoint: Endpoint) -> np.ndarray:
+    """CENSORED, EVENT or COMPETING for each row, and NaN where it is blank."""
+    kinds = {EVENT: endpoint.event, CENSORED: endpoint.censored, COMPETING: endpoint.competing}
+    meaning = {code: kind for kind, codes in kinds.items() for code in codes}
+    places = table.categories(str(endpoint.status), dict.fromkeys(meaning, ()))
+    return np.array([*meaning.values(), np.nan])[np.nan_to_num(places, nan=-1).astype(int)]
 
 
 class EventTime(Rule):
     settings = TimedEndpoint
     words = (
-        "The label is 1 for {event_name} within {horizon} days after the visit, and 0 if the patient was followed that "
-        "long without it. A visit with shorter follow-up and no event is left out, as is a patient's first."
+        "The risk is that of {event_name} within {horizons} days. Follow-up that ends sooner without it is censored."
     )
 
+    @classmethod
+    def in_words(cls, study: Labelled) -> str:
+        codes = ", ".join(study.endpoint.competing)
+        competing = f" The status {codes} is a competing event, after which the event cannot happen." if codes else ""
+        return super().in_words(study) + competing
+
     def columns(self) -> list[str]:
-        return [str(self.study.endpoint.time), str(self.study.endpoint.status)] if self.labelled else []
+        return self.study.endpoint.columns() if self.labelled else []
 
     def parse(self, tables: dict[str, "Table"], notes: list[str]) -> Columns:
         if not self.labelled:
             return {}
-        table, endpoint, (time, status) = tables[VISITS], self.study.endpoint, self.columns()
+        table, (time, status) = tables[VISITS], self.columns()
         table.require([time, status])
-        codes = table.categories(status, dict.fromkeys([*endpoint.event, *endpoint.censored], ()))
-        values = {
-            time: read_days(table, time, self.study),
-            status: np.where(np.isnan(codes), np.nan, codes < len(set(endpoint.event))),
-        }
+        values = {time: read_days(table, time, self.study), status: read_status(table, self.study.endpoint)}
         for column, given in values.items():
             stated = table.frame.assign(given=given).groupby(PATIENT)["given"].transform("first").to_numpy()
             table.flag((given != stated) & ~np.isnan(given), column, "differs from an earlier row of this patient")
@@ -44,16 +57,14 @@ class EventTime(Rule):
         return values
 
     def outcome(self, visits: Visits) -> Outcome:
-        line, horizon = visits.line, self.study.endpoint.horizon or 0
         end, status = (visits.values[column] for column in self.columns())
-        left = end - line.day
-        event = (status == 1) & (left <= horizon)
-        exclusions = {
-            "the outcome is not recorded": np.isnan(end) | np.isnan(status),
-            "on or after the end of follow-up": left <= 0,
-            f"follow-up ends within {horizon} days with no event": ~event & (left < horizon),
-        }
-        return Outcome(event, exclusions)
+        left = end - visits.line.day
+        exclusions = {"the outcome is not recorded": np.isnan(end) | np.isnan(status)}
+        if self.study.time_axis == "none":  # an event on the day of entry counts
+            exclusions["no follow-up"] = (left == 0) & (status == CENSORED)
+        else:
+            exclusions["on or after the end of follow-up"] = left <= 0
+        return timed(left, status, self.study.horizons, exclusions)
 
 
-RULES = {"event_time": EventTime}
+RULES = {EVENT_TIME: EventTime}

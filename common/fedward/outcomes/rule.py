@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, ClassVar
 import numpy as np
 
 from fedward.data.timeline import MAX_DAY, Timeline
-from fedward.study.cohort import Cohort, Endpoint
+from fedward.study.cohort import Cohort
+from fedward.study.endpoint import Endpoint, Labelled
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
 
 VISITS = "visits"
 Columns = dict[str, np.ndarray]
+# The units that a site's mapping may name for a time.
+TIME_UNITS = {"days": 1, "weeks": 7, "months": 30.4375, "years": 365.25}
 
 
 @dataclass
@@ -35,12 +38,15 @@ class Outcome:
     event: np.ndarray
     exclusions: Columns
     rates: Columns = field(default_factory=dict)
+    # For time to event, as `Samples.follow_up`.
+    follow_up: np.ndarray | None = None
 
 
 def read_days(table: "Table", column: str, study: Cohort, *, required: bool = False) -> np.ndarray:
     """Whole days on the study's time axis, NaN where missing."""
-    if study.time_axis == "day":
-        return np.rint(table.numbers(column, required=required, low=-MAX_DAY, high=MAX_DAY))
+    if study.time_axis != "date":
+        low = 0 if study.time_axis == "none" else -MAX_DAY
+        return np.rint(table.numbers(column, required=required, low=low, high=MAX_DAY, units=TIME_UNITS))
     return (table.dates(column, required=required) - np.datetime64("1970-01-01")) / np.timedelta64(1, "D")
 
 
@@ -59,6 +65,10 @@ class Rule:
 
     def __init__(self, study: Cohort, *, labelled: bool) -> None:
         self.study, self.labelled = study, labelled
+
+    @classmethod
+    def in_words(cls, study: Labelled) -> str:
+        return cls.words.format_map(study.wording())
 
     def columns(self) -> list[str]:
         """The visit table's columns that `parse` may read."""

@@ -30,7 +30,7 @@ class Distillation(Objective):
     def batch(self, model: Block, samples: Samples, rows: np.ndarray) -> tuple[Tensor, Callable[[], Tensor]]:
         if FUSED not in samples.keys:
             return super().batch(model, samples, rows)
-        y = model.tensor(samples.label[rows])
+        y = model.tensor(self.targets(samples, rows))
         source, x, weight = self.rows(model, model.tensor(samples.inputs(rows)), y)
         fused = model.tensor(samples.keys[FUSED].to_numpy(np.float32)[rows])[source]
 

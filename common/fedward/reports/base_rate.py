@@ -36,7 +36,8 @@ def of_made_up_patients(study: Study, blocks: Mapping[str, Block], intercept: fl
         logits = blocks[FUSION].logits(_samples(np.stack(found, axis=1)))
     else:
         windows = probes(study, PREDICTOR, _MADE_UP)
-        windows[..., :-1] = windows[:, :1, :-1] * [column.continuous for column in study.inputs()]
+        if study.features:
+            windows[..., :-1] = windows[:, :1, :-1] * [column.continuous for column in study.inputs()]
         logits = blocks[PREDICTOR].logits(_samples(windows))
     rate = np.clip(expit(np.nan_to_num(logits) + intercept).mean(), 1e-4, 1 - 1e-4)
     return BaseRate(*expit(logit(rate) + _PRIOR_ERROR * np.array([0, -1.96, 1.96])).tolist())

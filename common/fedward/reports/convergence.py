@@ -34,6 +34,9 @@ def distances(arrays: dict[str, np.ndarray], study: Study) -> dict[str, list[flo
 def probes(study: Study, block: str, count: int) -> np.ndarray:
     """Made-up inputs, the same on every call."""
     random = np.random.default_rng(0)
+    if isinstance(study, HorizontalStudy) and study.modalities:
+        parts = [_features(random, own.shape(), count).reshape(count, -1) for own in study.modalities.values()]
+        return np.hstack([*parts, np.ones((count, len(parts)))])
     if isinstance(study, HorizontalStudy):
         windows = random.normal(size=(count, study.window, len(study.inputs()) + 1))
         windows[..., -1] = 1
@@ -42,5 +45,8 @@ def probes(study: Study, block: str, count: int) -> np.ndarray:
         evidence = random.random((count, len(study.modalities), evidence_width(study)))
         evidence[..., 0], evidence[..., 1] = 1, random.normal(size=evidence.shape[:2])
         return evidence
-    shape = study.modalities[block].shape()
+    return _features(random, study.modalities[block].shape(), count)
+
+
+def _features(random: np.random.Generator, shape: tuple[int, ...], count: int) -> np.ndarray:
     return random.normal(size=(count, *shape)) / np.sqrt(shape[-1])

@@ -1,20 +1,22 @@
 """The part of a horizontal study that turns a visit table into labelled windows."""
 
 import math
-from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
+from pydantic import Field, TypeAdapter, field_validator, model_validator
 
-from fedward.plugins import found_in
+from fedward.study.endpoint import COLUMN_RULES, Labelled
 from fedward.study.mapping import Text
 from fedward.study.settings import Settings
 
 PATIENT = "patient_id"
 TIME = "visit_date"
-EVENT_TIME = "event_time"
 # Beside a simulated site's visits under `deal_by: window`: the keys of the windows in its partition.
 DEALT_WINDOWS = "dealt-windows.parquet"
+
+Direction = Literal["raises", "lowers"]
+_CODES = TypeAdapter(list[Text])
+_SIGNS = {"raises": 1, "lowers": -1, None: 0}
 
 
 class Input(NamedTuple):
@@ -22,6 +24,10 @@ class Input(NamedTuple):
 
     name: str
     continuous: bool
+    # 1 if it is expected to raise the risk, -1 to lower it.
+    sign: int = 0
+    # Whether the linear path also reads its mean over the window.
+    averaged: bool = True
 
 
 class Feature(Settings):
@@ -49,11 +55,26 @@ class Feature(Settings):
     # Not read, but worked out: days since the previous visit, or the change in the feature `of`.
     derive: Literal["interval", "change"] | None = None
     of: str | None = None
+    # Add an input that is 1 where the value is still unknown after `fill`.
+    indicate_missing: bool = False
+    # What published studies say that a higher value, a yes or each level does to the risk. Training starts there.
+    expect: Direction | dict[Text, Direction] | None = None
+    # Whether the linear path reads its mean over the window, beside its value at the index visit.
+    window_mean: bool = True
+
+    @field_validator("levels", mode="before")
+    @classmethod
+    def _levels_may_be_a_list(cls, given: Any) -> Any:
+        return dict.fromkeys(_CODES.validate_python(given), ()) if isinstance(given, list) else given
 
     def inputs(self, name: str) -> list[Input]:
-        """The model's inputs from this column. A category has one for each level."""
-        names = [f"{name}={level}" for level in self.levels] if self.kind == "category" else [name]
-        return [Input(column, self.kind == "number") for column in names]
+        """The model's inputs from this column. A category has one for each level. The indicator comes last."""
+        by_level = self.expect if isinstance(self.expect, dict) else {}
+        expected = {f"{name}={level}": by_level.get(level) for level in self.levels}
+        if self.kind != "category":
+            expected = {name: None if isinstance(self.expect, dict) else self.expect}
+        found = [Input(key, self.kind == "number", _SIGNS[way], self.window_mean) for key, way in expected.items()]
+        return [*found, Input(f"{name} missing", False, averaged=False)] if self.indicate_missing else found
 
     def limits(self) -> tuple[float, float]:
         return self.range or (0 if self.log else -math.inf, math.inf)
@@ -65,6 +86,10 @@ class Feature(Settings):
             raise ValueError("a category needs two or more levels, a binary feature two or none, and a number none")
         if unknown := set(self.shares) - set(self.levels):
             raise ValueError(f"shares: '{min(unknown)}' is not one of the levels")
+        if self.expect and isinstance(self.expect, dict) != (self.kind == "category"):
+            raise ValueError("expect: a category gives raises or lowers by level, and any other feature gives one")
+        if isinstance(self.expect, dict) and (unknown := set(self.expect) - set(self.levels)):
+            raise ValueError(f"expect: '{min(unknown)}' is not one of the levels")
         spellings = [name for level, names in self.levels.items() for name in {n.lower() for n in (level, *names)}]
         if twice := {name for name in spellings if spellings.count(name) > 1}:
             raise ValueError(f"levels: '{min(twice)}' belongs to two levels")
@@ -89,67 +114,37 @@ class Criterion(Settings):
     one_of: tuple[Text, ...] = ()
 
 
-class Endpoint(Settings):
-    """A label rule by name. The other keys are those of `event_time`; every stored study has them."""
-
-    rule: str = EVENT_TIME
-    # The columns that say when follow-up ended, on the visits' time axis, and why.
-    time: str | None = None
-    status: str | None = None
-    event: tuple[Text, ...] = Field(("1", "yes", "true"), min_length=1)
-    censored: tuple[Text, ...] = ("0", "no", "false")
-    horizon: int | None = Field(None, ge=1, le=36_500)
-    event_name: str = "the event"
-
-    def check(self) -> None:
-        """Raise ValueError unless the keys suit the rule."""
-        if self.time or self.status or self.horizon:
-            raise ValueError(f"the rule '{self.rule}' takes no time, status or horizon")
-
-    @model_validator(mode="after")
-    def _complete(self) -> Self:
-        self.check()
-        if both := set(self.event) & set(self.censored):
-            raise ValueError(f"'{min(both)}' is under both event and censored")
-        return self
-
-
-def rules() -> dict[str, Any]:
-    """Every `fedward.outcomes.rule.Rule` class, by its name in a study file."""
-    folders = sorted(Path(__file__).parents[1].glob("diseases/*/outcomes"))
-    packages = [*(f"fedward.diseases.{folder.parent.name}.outcomes" for folder in folders), "fedward.outcomes"]
-    return {name: rule for at in packages for found in found_in(at, "RULES").values() for name, rule in found.items()}
-
-
-def _of_its_rule(given: Any) -> Any:
-    given = {"rule": given} if isinstance(given, str) else given
-    if not isinstance(given, dict):
-        return given
-    if (name := str(given.get("rule", EVENT_TIME))) not in rules():
-        raise ValueError(f"'{name}' is none of {', '.join(rules())}")
-    return rules()[name].settings.model_validate(given)
-
-
-class Cohort(Settings):
+class Cohort(Labelled):
     window: int = Field(12, ge=1, le=64)
     # Headers for this study's columns, where they differ from the names. A site's mapping overrides them.
     columns: dict[str, Text] = Field(default_factory=dict)
-    # Whether visit_date and the other times are calendar dates or day numbers.
-    time_axis: Literal["date", "day"] = "date"
-    features: dict[str, Feature] = Field(min_length=1, max_length=256)
-    endpoint: Annotated[SerializeAsAny[Endpoint], BeforeValidator(_of_its_rule)]
+    # Whether visit_date and the other times are calendar dates or day numbers. `none` is one row a patient.
+    time_axis: Literal["date", "day", "none"] = "date"
+    # The visits that get a risk: each but a patient's first, all, or only the first.
+    index_visits: Literal["later", "all", "first"] = "later"
+    features: dict[str, Feature] = Field(default_factory=dict, max_length=256)
     include: dict[str, Criterion] = Field(default_factory=dict)
 
     def inputs(self) -> list[Input]:
         """The columns of `Samples.rows`, in order."""
-        return [column for name, feature in self.features.items() for column in feature.inputs(name)]
+        found = [column for name, feature in self.features.items() for column in feature.inputs(name)]
+        return [column._replace(averaged=False) for column in found] if self.time_axis == "none" else found
 
-    def label_rule(self) -> str:
-        return rules()[self.endpoint.rule].words.format_map(dict(self.endpoint))
+    @model_validator(mode="after")
+    def _one_row_has_no_history(self) -> Self:
+        if self.time_axis != "none":
+            return self
+        if self.endpoint.rule not in COLUMN_RULES:
+            raise ValueError(f"endpoint: the rule '{self.endpoint.rule}' needs dated visits, and time_axis is none")
+        if (self.window, self.index_visits) != (1, "all"):
+            raise ValueError("time_axis: none has one row a patient, so it takes no window or index_visits")
+        if derived := [name for name, feature in self.features.items() if feature.derive]:
+            raise ValueError(f"features.{derived[0]}: derive needs dated visits, and time_axis is none")
+        return self
 
     @model_validator(mode="after")
     def _names_fit(self) -> Self:
-        if barred := {PATIENT, TIME, self.endpoint.time, self.endpoint.status} & set(self.features):
+        if barred := {PATIENT, TIME, *self.endpoint.columns()} & set(self.features):
             raise ValueError(f"features: '{barred.pop()}' is an id, a time or the outcome, and cannot be a feature")
         for name, feature in self.features.items():
             source = self.features.get(feature.of or "")

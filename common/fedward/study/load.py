@@ -8,7 +8,7 @@ from typing import Any
 
 from fedward.errors import FedwardError
 from fedward.study.merge import Fields, Keys, group_at, inherited, merge
-from fedward.study.schema import HorizontalStudy, Study, VerticalStudy
+from fedward.study.schema import HorizontalStudy, ModalityStudy, Study, VerticalStudy
 from fedward.study.settings import parse_yaml, read_yaml
 
 # The groups that a file may mean as a whole list.
@@ -42,7 +42,9 @@ def load_study(study: str | Path, overrides: Iterable[str] = (), *, recipe: str 
 
 def parse_study(fields: dict[str, Any], source: object) -> Study:
     kind = fields.get("kind", "vertical" if "modalities" in fields else "horizontal")
-    return (VerticalStudy if kind == "vertical" else HorizontalStudy).parse(fields, source)
+    if kind == "vertical":
+        return VerticalStudy.parse(fields, source)
+    return (ModalityStudy if fields.get("modalities") else HorizontalStudy).parse(fields, source)
 
 
 def _read(study: str) -> dict[str, Any]:

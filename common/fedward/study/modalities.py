@@ -1,4 +1,4 @@
-"""The part of a vertical study that says which modalities exist and how each is read.
+"""The part of a study that says which modalities exist and how each is read.
 
 Every number here is public, so one patient's features never depend on another patient. Paths to backbones, word
 vectors and references are opened only by the coordinator, at enrolment: a site validates a study without them.
@@ -6,12 +6,14 @@ vectors and references are opened only by the coordinator, at enrolment: a site 
 
 import math
 from collections import Counter
+from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 
 from fedward.plugins import found_in
 from fedward.study.cohort import Feature
+from fedward.study.endpoint import COLUMN_RULES, Labelled
 from fedward.study.settings import Name, Settings
 
 QUALITY_INDICATORS = 2
@@ -70,14 +72,24 @@ def _of_its_kind(given: Any) -> Any:
 AnyModality = Annotated[SerializeAsAny[Modality], BeforeValidator(_of_its_kind)]
 
 
-class Modalities(Settings):
-    modalities: dict[Name, AnyModality] = Field(min_length=1, max_length=16)
+class Modalities(Labelled):
+    modalities: dict[Name, AnyModality] = Field(default_factory=dict, max_length=16)
     # A column that tells a patient's samples apart, such as `eye`.
     sample_key: Name | None = None
 
+    def spans(self) -> dict[str, slice]:
+        """Where each modality lies in a horizontal study's row. After them all comes a 1 for each that is present."""
+        ends = list(accumulate(math.prod(modality.shape()) for modality in self.modalities.values()))
+        return {name: slice(*span) for name, span in zip(self.modalities, pairwise([0, *ends]), strict=True)}
+
+    def row_width(self) -> int:
+        return sum(math.prod(modality.shape()) + 1 for modality in self.modalities.values())
+
     @model_validator(mode="after")
     def _columns_are_free(self) -> Self:
-        if self.sample_key in _KEY_COLUMNS:
+        if self.modalities and self.endpoint.rule not in COLUMN_RULES:
+            raise ValueError("endpoint: with modalities it is a label, or a time and a status, in the labels table")
+        if self.sample_key in {*_KEY_COLUMNS, *self.endpoint.columns()}:
             raise ValueError(f"sample_key: the column '{self.sample_key}' has another meaning")
         for name, modality in self.modalities.items():
             columns = ["patient_id", "date", self.sample_key, *modality.columns()]

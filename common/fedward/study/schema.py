@@ -1,12 +1,12 @@
 """The study file. Everything that a site needs to work out its own noise is here."""
 
 import math
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from fedward.study.cohort import Cohort
-from fedward.study.modalities import Modalities, Modality
+from fedward.study.modalities import Modalities
 from fedward.study.settings import Name, Settings
 from fedward.study.training import Training
 from fedward.study.vertical import Alignment, EncoderTraining, Fusion, Labels, Role
@@ -145,18 +145,15 @@ class _Study(Settings):
         return self
 
 
-class HorizontalStudy(Cohort, _Study):
+class HorizontalStudy(Cohort, Modalities, _Study):
+    """Every site holds whole patients: a table with `features`, or a labels table and `modalities`."""
+
     kind: Literal["horizontal"] = "horizontal"
     model: Network = Network()
     # `site` replaces the features' public centres and scales with each site's own means and deviations.
     standardise: Literal["study", "site"] = "study"
     # What a simulation partitions among its sites.
     deal_by: Literal["patient", "window"] = "patient"
-
-    @property
-    def modalities(self) -> dict[str, Modality]:
-        """None: every site holds whole patients."""
-        return {}
 
     def blocks(self) -> dict[str, Training]:
         return {PREDICTOR: self.training}
@@ -171,6 +168,41 @@ class HorizontalStudy(Cohort, _Study):
         if not self.model.linear_path:
             return self
         return self.model_copy(update={"model": self.model.model_copy(update={"deep_weight": 0.0})})
+
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_suit_the_data(cls, given: Any) -> Any:
+        """Without visits there is no window and no deep path, and a patient has one sample, or two eyes."""
+        if not isinstance(given, dict) or not (given.get("modalities") or given.get("time_axis") == "none"):
+            return given
+        groups: dict[str, dict[str, Any]] = {
+            "model": {"deep_weight": 0},
+            "privacy": {"samples_per_patient": 2 if given.get("sample_key") else 1},
+        }
+        own = {key: group | given.get(key, {}) for key, group in groups.items() if isinstance(given.get(key, {}), dict)}
+        return {"time_axis": "none", "window": 1, "index_visits": "all"} | given | own
+
+    @model_validator(mode="after")
+    def _has_features_or_modalities(self) -> Self:
+        if bool(self.features) == bool(self.modalities):
+            raise ValueError("give features or modalities, and not both. Beside other modalities, a table is one too")
+        if not self.modalities:
+            if self.sample_key:
+                raise ValueError("sample_key is for a study with modalities")
+            return self
+        if LABELS in self.modalities:
+            raise ValueError(f"a modality cannot be named '{LABELS}'")
+        for_visits = {
+            "time_axis": self.time_axis != "none",
+            "columns": self.columns,
+            "model.deep_weight": self.model.deep_weight,
+            "standardise": self.standardise != "study",
+            "deal_by": self.deal_by != "patient",
+            "augmentation": self.augmentation.method != "none",
+        }
+        if stated := [key for key, given in for_visits.items() if given]:
+            raise ValueError(f"{stated[0]} is for a study with features, and this one has modalities")
+        return self
 
     @model_validator(mode="after")
     def _shared_noise_has_one_plain_sum(self) -> Self:
@@ -195,7 +227,15 @@ class HorizontalStudy(Cohort, _Study):
     def _augments_windows(self) -> Self:
         if self.augmentation.method == "smotetomek":
             raise ValueError("augmentation.method: smotetomek is for vertical studies")
+        if self.time_axis == "none" and self.split.by == "time":
+            raise ValueError("split.by: time needs dated visits")
         return self
+
+
+class ModalityStudy(HorizontalStudy):
+    """A horizontal study of modalities, whose features need the encoders' training settings."""
+
+    training: EncoderTraining = EncoderTraining()
 
 
 class VerticalStudy(Modalities, _Study):
@@ -214,11 +254,13 @@ class VerticalStudy(Modalities, _Study):
         return dict.fromkeys(self.modalities, self.training) | {FUSION: self.fusion.training}
 
     def label_rule(self) -> str:
-        return self.labels.rule
+        return super().label_rule() if self.horizons else self.labels.rule
 
     @model_validator(mode="after")
     def _roles_cover_the_study(self) -> Self:
         held = [part for role in self.sites for part in role.holds]
+        if not self.modalities:
+            raise ValueError("modalities: a vertical study needs at least one")
         if reserved := {LABELS, FUSION} & set(self.modalities):
             raise ValueError(f"a modality cannot be named '{reserved.pop()}'")
         if unknown := set(held) - {LABELS, *self.modalities}:

@@ -3,12 +3,13 @@
 import torch
 
 from fedward.plugins import found_in, papers
-from fedward.study.modalities import KINDS
+from fedward.study.modalities import KINDS, Modality
 from fedward.study.schema import FUSION, HorizontalStudy, Study
 from fedward.training.block import Block
 from fedward.training.dual_stream import DualStream
 from fedward.training.encoders import FeatureEncoder
 from fedward.training.fusion import FusionAttention
+from fedward.training.joined import Joined
 
 
 def build(study: Study, block: str) -> Block:
@@ -20,11 +21,16 @@ def build(study: Study, block: str) -> Block:
 
 def _network(study: Study, block: str) -> Block:
     if isinstance(study, HorizontalStudy):
-        return DualStream([column.continuous for column in study.inputs()], study.window, study.model)
+        if study.modalities:
+            return Joined(study, [_encoder(modality) for modality in study.modalities.values()])
+        return DualStream(study.inputs(), study.window, study.model)
     if study.joint:
         return papers("joint").network(study, block)
     if block == FUSION:
         return FusionAttention(len(study.modalities), study.fusion).sharpened()
-    modality = study.modalities[block]
+    return _encoder(study.modalities[block])
+
+
+def _encoder(modality: Modality) -> Block:
     network = found_in(KINDS, "network").get(modality.kind)
     return network(modality) if network else FeatureEncoder(modality.shape()[-1])

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedward.study.cohort import Input
 from fedward.study.schema import Network
 from fedward.training.block import Block, zero_linear
 from fedward.training.layers import Transposed, positions_of
@@ -20,6 +21,8 @@ from fedward.training.windows import Tokens, Visits, locate
 
 # It brings the changes in the LSTM's starting state back to about the size of the linear path's inputs.
 _MEMORY_GAIN = 3.0
+# The starting weight of an input whose direction the study expects, in log odds a scale.
+_EXPECTED = 0.2
 
 
 class EncoderLayer(nn.Module):
@@ -111,15 +114,20 @@ class Streams(nn.Module):
 
 class DualStream(Block):
     continuous: Tensor
+    averaged: Tensor
     gains: Tensor
 
-    def __init__(self, continuous: Sequence[bool], window: int, network: Network) -> None:
+    def __init__(self, inputs: Sequence[Input], window: int, network: Network) -> None:
         super().__init__()
-        features = len(continuous)
+        features, continuous = len(inputs), [column.continuous for column in inputs]
+        averaged = [place for place, column in enumerate(inputs) if column.averaged]
         self.network = network
         self.streams = Streams(features, window, network) if network.deep_weight else None
-        linear_width = 2 * features if network.linear_path else 0
+        linear_width = features + len(averaged) if network.linear_path else 0
         self.head = zero_linear(linear_width + (self.streams.width if self.streams else 0))
+        if network.linear_path:
+            self.head.weight.data[0, :features] = _EXPECTED * torch.tensor([column.sign for column in inputs])
+        self.register_buffer("averaged", torch.tensor(averaged, dtype=torch.long), persistent=False)
         self.register_buffer("continuous", torch.tensor([*continuous, False]), persistent=False)
         if self.streams:
             gains = torch.full([self.streams.width], float(network.deep_weight))
@@ -129,7 +137,9 @@ class DualStream(Block):
     def forward(self, x: Tensor, prepared: Prepared | None = None) -> Tensor:
         real = x[..., -1].detach()
         x = torch.where(real[..., None] > 0, x[..., :-1], 0)
-        parts = [x[:, -1], x.sum(1) / real.sum(1, keepdim=True)] if self.network.linear_path else []
+        parts = []
+        if self.network.linear_path:
+            parts = [x[:, -1], x.sum(1).index_select(1, self.averaged) / real.sum(1, keepdim=True)]
         if self.streams:
             deep = self.gains * self.streams(x, prepared or self.streams.prepare(real))
             # The gradient is scaled by `stream_pace`, which leaves most of a patient's clip bound to the output layer.

@@ -1,5 +1,6 @@
 """A finished model, and the folder that holds everything that prediction needs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -14,6 +15,7 @@ from fedward.study.load import parse_study
 from fedward.study.schema import Study
 from fedward.training.block import Block
 from fedward.training.build import build
+from fedward.training.hazard import Hazard
 
 NOT_A_DEVICE = "Research software, not a medical device."
 NOT_CALIBRATED = "This model is not calibrated: it can rank patients, but its risks may be far too high or too low."
@@ -29,7 +31,7 @@ class BaseRate(NamedTuple):
 
 @dataclass(frozen=True)
 class Model:
-    """A sample's risk is the sigmoid of its last block's logit plus `intercept`."""
+    """A sample's risk, by the last horizon if any, is the sigmoid of its last block's logit plus `intercept`."""
 
     study: Study
     blocks: dict[str, Block]
@@ -43,6 +45,8 @@ class Model:
     # Each is None where it is not known, as for a model of an earlier release.
     base_rate: BaseRate | None = None
     calibrated: bool | None = None
+    # Of the hazard, for time to event.
+    baseline: tuple[float, ...] = ()
 
     @classmethod
     def of_run(
@@ -54,10 +58,16 @@ class Model:
         summary: dict[str, Any],
         assets: Path,
         asset_digests: dict[str, str],
+        baseline: Sequence[float] = (),
     ) -> Self:
         """The model that a run's summary describes. The server and every site make the same one."""
         study = study.with_threshold(summary.get("threshold"))
-        return cls(study, blocks, intercept, run, summary["privacy"], assets, asset_digests, **_calibration(summary))
+        calibration = _calibration(summary | {"baseline": Hazard(study, baseline).baseline.tolist()})
+        return cls(study, blocks, intercept, run, summary["privacy"], assets, asset_digests, **calibration)
+
+    @property
+    def hazard(self) -> Hazard:
+        return Hazard(self.study, self.baseline)
 
     @property
     def last(self) -> Block:
@@ -78,6 +88,7 @@ class Model:
             "intended_use": f"{self.study.intended_use} {NOT_A_DEVICE}",
             "label_rule": self.study.label_rule(),
             "intercept": self.intercept,
+            "baseline": self.baseline,
             "threshold": self.threshold,
             "calibrated": self.calibrated,
             "base_rate": self.base_rate and self.base_rate._asdict(),
@@ -115,4 +126,8 @@ class Model:
 def _calibration(fields: dict[str, Any]) -> dict[str, Any]:
     """From summary.json or model.json, which hold it alike."""
     stored = fields.get("base_rate")
-    return {"base_rate": BaseRate(**stored) if stored else None, "calibrated": fields.get("calibrated")}
+    return {
+        "base_rate": BaseRate(**stored) if stored else None,
+        "calibrated": fields.get("calibrated"),
+        "baseline": tuple(fields.get("baseline", ())),
+    }

@@ -51,7 +51,7 @@ def catch_up(run: "Coordinator") -> None:
             done = latest.round - 1 if latest.task == "train" else run.plan[training_of(name)].releases
             state.rounds_done[name] = done
         if latest.task in ("residuals", "bins", "finish"):
-            state.intercept = latest.intercept
+            state.intercept, run.baseline = latest.intercept, np.array(latest.baseline)
             steps = latest.step if latest.task == "residuals" else run.plan[RESIDUALS].releases
             state.steps_done += [calibration_step(step) for step in range(steps)]
             made = sum(f"{RESIDUALS} {step}" not in state.abandoned for step in range(steps))

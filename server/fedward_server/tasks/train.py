@@ -22,6 +22,7 @@ from fedward.study.schema import FUSION, HorizontalStudy, Study, VerticalStudy
 from fedward.training.block import Block
 from fedward.training.build import build
 from fedward.training.deep_path import as_trained, with_deep_path
+from fedward.training.hazard import Hazard
 from fedward.training.trained import Model
 from fedward_proto import codec
 from fedward_proto.payloads_pb2 import Reply, Request
@@ -30,6 +31,7 @@ from fedward_server.checkpoint import FILE, Checkpoint, calibration_step
 from fedward_server.federation import Exhausted, Federation, Refused
 from fedward_server.shared import SharedSums
 from fedward_server.tasks import assess, restored, vertical
+from fedward_server.tasks.calibrate import calibrate
 
 _LARGEST_SIZE = 1e10
 _LARGEST_WEIGHT = 1e15
@@ -64,6 +66,15 @@ class Coordinator:
     def is_vertical(self) -> bool:
         return isinstance(self.study, VerticalStudy)
 
+    @property
+    def baseline(self) -> np.ndarray:
+        """Of the hazard. It is empty for a yes/no outcome."""
+        return Hazard(self.study, self.state.arrays.get(f"{self.last}/baseline", ())).baseline
+
+    @baseline.setter
+    def baseline(self, values: np.ndarray) -> None:
+        self.state.arrays[f"{self.last}/baseline"] = values
+
     def conduct(self, *, synthetic: bool = False) -> None:
         if self.state.last_round:
             self.federation.audit.write_once(self.state.id, self.state.last_round)
@@ -86,7 +97,7 @@ class Coordinator:
             self.train([FUSION])
         if self.study.recalibrate:
             for step in range(self.plan[RESIDUALS].releases):
-                self.once(calibration_step(step), partial(assess.calibrate, self, step))
+                self.once(calibration_step(step), partial(calibrate, self, step))
         if self.study.threshold == "youden":
             self.once("threshold", partial(assess.choose_threshold, self))
         self.once("evaluate", partial(assess.evaluate, self, synthetic=synthetic))
@@ -205,7 +216,8 @@ class Coordinator:
     def model(self) -> Model:
         state, study = self.state, self.study
         blocks = {block: build(study, block).load(state.arrays[block]) for block in study.blocks()}
-        return Model.of_run(study, blocks, state.intercept, state.id, state.summary, self.assets, self.charter.assets)
+        parts = state.id, state.summary, self.assets, self.charter.assets
+        return Model.of_run(study, blocks, state.intercept, *parts, baseline=self.baseline.tolist())
 
     def _round(self, blocks: Sequence[str], round_: int, rounds: int) -> set[str]:
         """Update each block by its sites' mean, and return the sites that took part."""
@@ -274,6 +286,8 @@ class Coordinator:
 
     def request(self, task: str, **fields: Any) -> Request:
         """For a request that has weights."""
+        if "intercept" in fields:
+            fields["baseline"] = self.baseline.tolist()
         return Request(task=task, linear_only=bool(self.state.linear_only), abandoned=self.state.abandoned, **fields)
 
     def holders(self) -> list[str]:

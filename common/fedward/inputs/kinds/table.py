@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 
 from fedward.inputs.reader import Features, Reader
 from fedward.study.cohort import Feature
+from fedward.study.mapping import Text
 from fedward.study.modalities import Measurement, Modality
 from fedward.study.settings import Name
 
@@ -16,7 +17,9 @@ from fedward.study.settings import Name
 class TableModality(Modality):
     kind: Literal["table"] = "table"
     numeric: dict[Name, Measurement] = Field({}, max_length=1024)
-    categorical: dict[Name, Annotated[tuple[str, ...], Field(min_length=2, max_length=256)]] = Field({}, max_length=256)
+    categorical: dict[Name, Annotated[tuple[Text, ...], Field(min_length=2, max_length=256)]] = Field(
+        {}, max_length=256
+    )
     clamp: float = Field(3.0, gt=0)
 
     def features(self) -> dict[str, Feature]:

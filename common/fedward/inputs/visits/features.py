@@ -1,5 +1,6 @@
 """From visits to a model's inputs. Each row comes from its own visit and the patient's earlier ones."""
 
+from collections.abc import Iterator
 from itertools import chain
 
 import numpy as np
@@ -39,7 +40,13 @@ def filled(feature: Feature, values: np.ndarray, line: Timeline) -> np.ndarray:
 def scaled(study: Cohort, values: Columns) -> np.ndarray:
     """float32 [visits, inputs]. What is still unknown becomes 0, the centre."""
     rows = np.empty((len(next(iter(values.values()))), len(study.inputs())), np.float32)
-    scaled = (columns.scaled(feature, values[name], clamp=CLAMP) for name, feature in study.features.items())
+    scaled = (_inputs(feature, values[name]) for name, feature in study.features.items())
     for place, column in enumerate(chain.from_iterable(scaled)):
         rows[:, place] = np.nan_to_num(column)
     return rows
+
+
+def _inputs(feature: Feature, values: np.ndarray) -> Iterator[np.ndarray]:
+    yield from columns.scaled(feature, values, clamp=CLAMP)
+    if feature.indicate_missing:
+        yield np.isnan(values)

@@ -9,7 +9,8 @@ from fedward.data.source import Source
 from fedward.data.table import Table
 from fedward.errors import FedwardError
 from fedward.outcomes.rule import VISITS, Rule
-from fedward.study.cohort import PATIENT, TIME, Cohort, rules
+from fedward.study.cohort import PATIENT, TIME, Cohort
+from fedward.study.endpoint import rules
 from fedward.study.mapping import Mapping
 
 

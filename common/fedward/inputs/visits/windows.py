@@ -7,11 +7,13 @@ import numpy as np
 import pandas as pd
 
 from fedward.data.findings import Findings, Problems
+from fedward.data.table import Table
 from fedward.errors import FedwardError
 from fedward.files import write_atomic
 from fedward.inputs.visits import features as inputs
 from fedward.inputs.visits.files import VisitSource
 from fedward.inputs.visits.reading import read_visits
+from fedward.outcomes.follow_up import cautions, counts
 from fedward.outcomes.rule import VISITS, Columns, Visits, read_days
 from fedward.samples import UNLABELLED, Samples
 from fedward.study.cohort import PATIENT, TIME, Cohort
@@ -55,7 +57,8 @@ def read_windows(
     required = [name for name, feature in study.features.items() if feature.required and name not in rule.features]
     exclusions = rule.unscorable(visits) | {f"no {name} at this visit": np.isnan(own[name]) for name in required}
     outside = _outside_criteria(study, values)
-    exclusions |= {"the patient's first visit": line.first} | outside
+    others = {"later": {"the patient's first visit": line.first}, "first": {"not the first visit": ~line.first}}
+    exclusions |= others.get(study.index_visits, {}) | outside
     outcome = rule.outcome(visits) if labelled else None
     exclusions |= outcome.exclusions if outcome else {}
     reason = np.select(list(exclusions.values()), range(len(exclusions)), -1)
@@ -69,16 +72,24 @@ def read_windows(
         "Windows": len(index),
         "Patients with a window": len(np.unique(line.patient[index])),
     }
-    if outcome:
+    if study.time_axis == "none":
+        findings.counts = {"Patients": len(visits.ids), "Patients used": len(index)}
+    follow_up = outcome.follow_up[index] if outcome and outcome.follow_up is not None else None
+    if follow_up is not None:
+        findings.counts |= counts(follow_up, study.horizons)
+        findings.notes += cautions(follow_up, study.horizons)
+    elif outcome:
         findings.counts |= {"Events": int(outcome.event[kept].sum()), "Event rate": _share(outcome.event[kept])}
         for name, happened in outcome.rates.items():
             findings.counts[f"{name} in kept windows"] = _share(happened[kept])
             findings.counts[f"{name} in excluded windows"] = _share(happened[~kept])
     if gaps := [f"{name} {_share(np.isnan(own[name]))}" for name in own if np.isnan(visits.values.get(name, 0)).any()]:
-        findings.notes.append(f"Visits with no value of their own: {', '.join(gaps)}.")
+        lacking = "Patients with no value" if study.time_axis == "none" else "Visits with no value of their own"
+        findings.notes.append(f"{lacking}: {', '.join(gaps)}.")
     if labelled and not allow_empty and not len(index):
         reasons = "".join(f"\n  {count:,}: {why}" for why, count in findings.exclusions.items())
-        raise FedwardError(f"{data} has no eligible window among its {len(line):,} visit(s).{reasons}")
+        among = "patient among its {:,}" if study.time_axis == "none" else "window among its {:,} visit(s)"
+        raise FedwardError(f"{data} has no eligible {among.format(len(line))}.{reasons}")
 
     keys = _keys(study, visits)
     label = outcome.event[index] if outcome else np.full(len(index), UNLABELLED)
@@ -87,6 +98,7 @@ def read_windows(
         rows=inputs.scaled(study, values),
         label=label.astype(np.int8),
         window=line.windows(index, study.window),
+        follow_up=follow_up,
     )
     unscored = keys[~kept].reset_index(drop=True).assign(reason=pd.array(list(exclusions), "str").take(reason[~kept]))
     included = ~np.any([np.zeros(len(line), bool), *outside.values()], axis=0)
@@ -107,6 +119,8 @@ def _outside_criteria(study: Cohort, values: Columns) -> Columns:
 
 
 def _keys(study: Cohort, visits: Visits) -> pd.DataFrame:
+    if study.time_axis == "none":
+        return pd.DataFrame({PATIENT: visits.ids.take(visits.line.patient)})
     which, days = pd.factorize(visits.line.day)
     written = (days.astype("datetime64[D]") if study.time_axis == "date" else days).astype(str)
     return pd.DataFrame({PATIENT: visits.ids.take(visits.line.patient), TIME: pd.array(written, "str").take(which)})
@@ -132,9 +146,15 @@ def suggest_mapping(study: Cohort, data: Path, mapping: Mapping) -> Mapping:
 
 def patient_column(study: Cohort, data: Path, mapping: Mapping, column: str) -> dict[str, str]:
     """Each patient's value in a column of the visit table, at the first visit that has one."""
-    table = VisitSource(study, data, mapping, labelled=False).table(VISITS, [PATIENT, TIME], [column])
+    dated = study.time_axis != "none"
+    source = VisitSource(study, data, mapping, labelled=False)
+    table = source.table(VISITS, [PATIENT, TIME] if dated else [PATIENT], [column])
+    return first_values(table, column, read_days(table, TIME, study, required=True) if dated else 0)
+
+
+def first_values(table: Table, column: str, day: np.ndarray | int = 0) -> dict[str, str]:
     table.require([column])
-    ids, day, value = table.ids(PATIENT), read_days(table, TIME, study, required=True), table.text(column)
+    ids, value = table.ids(PATIENT), table.text(column)
     stated = pd.DataFrame({"id": ids, "day": day, "value": value})[value != ""].sort_values(["day", "value"])
     unstated = (~ids.isin(stated["id"]) & ~ids.duplicated()).to_numpy()
     table.flag(unstated, column, "and no other row gives this patient's value")

@@ -10,15 +10,24 @@ import numpy as np
 from fedward.plugins import found_in
 from fedward.samples import Samples
 from fedward.study.schema import Study
+from fedward.training.hazard import Hazard
 
 
 class Public(NamedTuple):
-    """What a query may know besides one sample: the study, and the model's intercept, typical risk and threshold."""
+    """What a query may know besides one sample: the study, and what the server says of the model."""
 
     study: Study
     intercept: float = 0.0
     centre: float = 0.5
     threshold: float = 0.5
+    baseline: tuple[float, ...] = ()
+    # Numbers that are particular to the query, and which of its releases this is.
+    given: tuple[float, ...] = ()
+    step: int = 0
+
+    @property
+    def hazard(self) -> Hazard:
+        return Hazard(self.study, self.baseline)
 
 
 class Query:

@@ -1,7 +1,6 @@
 """Residuals of the training patients, from which the server corrects the model's intercept and slope."""
 
 import numpy as np
-from scipy.special import expit
 
 from fedward.privacy.queries import Public, Query
 from fedward.samples import Samples
@@ -15,11 +14,12 @@ _SPARE_STEPS = 2
 _GAIN = 2.5
 # The curvature needs less precision than the gradient.
 CURVATURE_GAIN = 0.7
+_BASELINE_GAIN = 0.6
 
 
 class Residuals(Query):
     name = "residuals"
-    what = "Five sums of residuals, which calibrate the model"
+    what = "A few sums of residuals, which calibrate the model"
     test = False
     fewest = 4  # or the clip would hide single confident mistakes
 
@@ -27,16 +27,22 @@ class Residuals(Query):
         return study.privacy.calibration_share
 
     def releases(self, study: Study) -> int:
-        return CALIBRATION_STEPS + _SPARE_STEPS if study.privacy.noise == "shared" else CALIBRATION_STEPS
+        steps = CALIBRATION_STEPS + 1 if study.horizons else CALIBRATION_STEPS  # a baseline starts far off
+        return steps + _SPARE_STEPS if study.privacy.noise == "shared" else steps
 
     def length(self, public: Public) -> int:
-        return 5
+        return 5 + 2 * len(public.hazard.baseline)
 
     def rows(self, samples: Samples, logits: np.ndarray, public: Public) -> np.ndarray:
-        """The likelihood's gradient in the intercept and in a factor on the logits, and its three curvatures."""
-        risk, powers = expit(logits + public.intercept), np.vander(logits, 3, increasing=True)
-        gradient, curvature = (samples.label - risk)[:, None], (CURVATURE_GAIN * risk * (1 - risk))[:, None]
-        return _GAIN * np.hstack([gradient * powers[:, :2], curvature * powers])
+        """The likelihood's gradient in the intercept and in a factor on the logits, and its three curvatures.
+
+        For time to event there follow the gradient in the baseline, and each interval's expected events.
+        """
+        found = public.hazard.derivatives(logits + public.intercept, samples)
+        powers = np.vander(logits, 3, increasing=True)
+        gradient, curvature = found.score[:, None] * powers[:, :2], CURVATURE_GAIN * found.curvature[:, None] * powers
+        baseline = np.hstack([found.observed - found.expected, CURVATURE_GAIN * found.expected])
+        return _GAIN * np.hstack([gradient, curvature, _BASELINE_GAIN * baseline])
 
 
 QUERY = Residuals()

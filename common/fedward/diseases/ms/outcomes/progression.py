@@ -3,9 +3,12 @@
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
+from pydantic import Field
 
-from fedward.data.timeline import Timeline
+from fedward.data.timeline import Timeline, at
+from fedward.outcomes.follow_up import timed
 from fedward.outcomes.rule import VISITS, Columns, Outcome, Rule, Visits
+from fedward.study.endpoint import CENSORED, EVENT, Endpoint, Labelled
 
 if TYPE_CHECKING:
     from fedward.data.table import Table
@@ -20,19 +23,39 @@ YEAR = 365
 EDSS_SCALE = (0, *np.arange(1, 10.5, 0.5))
 RELAPSES = "relapses"
 SINCE_RELAPSE = "days_since_relapse"
-_RISE = (
-    "a confirmed EDSS rise in days 1-213 after the visit. A rise is 1.5 from EDSS 0, 1.0 from 1.0-5.0 and 0.5 from 5.5 "
-    "up. It is confirmed if every score holds it through the first scored visit that is 90 or more days later and not "
-    "0-30 days after a dated relapse."
+_CONFIRMED = (
+    "A rise is 1.5 from EDSS 0, 1.0 from 1.0-5.0 and 0.5 from 5.5 up. It is confirmed if every score holds it through "
+    "the first scored visit that is {confirm_days} or more days later and not 0-30 days after a dated relapse."
+)
+_RISE = f"a confirmed EDSS rise in days 1-213 after the visit. {_CONFIRMED}"
+_TIMED_RISE = (
+    f"a confirmed EDSS rise within {{horizons}} days after the visit. {_CONFIRMED} Follow-up is censored at the last "
+    "visit at which a rise could have been confirmed."
 )
 
 
+class ConfirmedEndpoint(Endpoint):
+    """With horizons, the outcome is the time to the event. Without, it is a yes or no at six months."""
+
+    confirm_days: int = Field(CONFIRMATION, ge=1, le=10 * YEAR)
+
+    def check(self) -> None:
+        if self.columns() or self.competing:
+            raise ValueError(f"the rule '{self.rule}' takes no label, time, status or competing")
+
+
 class Progression(Rule):
+    settings: ClassVar[type[Endpoint]] = ConfirmedEndpoint
     words = f"The label is 1 for a relapse in days 1-183 (undated: reported in days 1-213) or {_RISE}"
+    timed_words = f"The risk is that of a relapse or {_TIMED_RISE}"
     tables: ClassVar[dict[str, str]] = {RELAPSES: "relapse_date", "mri": "mri_date"}
     events = (RELAPSES,)
     features = ("edss", "relapse", "relapses_12m")
     counts_relapses = True
+
+    @classmethod
+    def in_words(cls, study: Labelled) -> str:
+        return (cls.timed_words if study.horizons else cls.words).format_map(study.wording())
 
     def columns(self) -> list[str]:
         return ["edss", "relapse", SINCE_RELAPSE]
@@ -94,17 +117,23 @@ class Progression(Rule):
         scored, scores = line.take(real), edss[real]
         # For each scored visit: the visit that could confirm it, and the lowest score up to there.
         steady = np.flatnonzero(~recovering[real])
-        begin, end = scored.take(steady).span(scored, first=CONFIRMATION)
+        begin, end = scored.take(steady).span(scored, first=getattr(self.study.endpoint, "confirm_days", CONFIRMATION))
         confirmable = begin < end
         through = np.where(confirmable, np.append(steady, 0)[begin] + 1, scored.span(scored)[1])
         held = -_highest(-scores, np.arange(len(scored)), through)
 
         threshold = edss + np.select([edss == 0, edss < 5.5], [1.5, 1.0], 0.5)
+        after_relapse = {f"0-{RECOVERY} days after a relapse": recovering}
+        if self.study.horizons:
+            relapses = (dated[0] if dated else _reports(visits)) if self.counts_relapses else None
+            days, status = _time_to_event(line, threshold, scored.take(confirmable), held[confirmable], relapses)
+            exclusions = after_relapse | {"no later visit at which a rise could be confirmed": ~(days > 0)}
+            return timed(days, status, self.study.horizons, exclusions)
         begin, end = scored.span(line, 1, LATE_HORIZON)
         confirmed = _highest(np.where(confirmable, held, -np.inf), begin, end) >= threshold
         event = confirmed | relapse if self.counts_relapses else confirmed
         exclusions = {
-            f"0-{RECOVERY} days after a relapse": recovering,
+            **after_relapse,
             f"no EDSS in days 1-{LATE_HORIZON}": begin == end,
             **_too_short(line),
             "an EDSS rise awaits confirmation": ~event & (_highest(held, begin, end) >= threshold),
@@ -116,10 +145,12 @@ class Worsening(Progression):
     """A confirmed rise alone. Relapse dates, where there are any, still rule out index and confirming visits."""
 
     words = f"The label is 1 for {_RISE} A relapse alone is not an event."
+    timed_words = f"The risk is that of {_TIMED_RISE} A relapse alone is not an event."
     counts_relapses = False
 
 
 class Simple(Progression):
+    settings = Endpoint
     words = (
         "The label is 1 for a relapse or an EDSS rise in days 1-183 after the visit. A rise is 1.0, or 0.5 from 5.5 "
         "up, and is still there at the first scored visit 90 or more days later. An unconfirmed rise counts as 0."
@@ -136,6 +167,24 @@ class Simple(Progression):
 
 
 RULES = {"progression": Progression, "edss": Worsening, "simple": Simple}
+
+
+def _time_to_event(
+    line: Timeline, threshold: np.ndarray, confirmable: Timeline, held: np.ndarray, relapses: Timeline | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each visit, the days to the first confirmed rise or relapse, or to the end of follow-up, and which it was."""
+    begin, end = confirmable.span(line, first=1)
+    followed = at(confirmable.day, np.where(begin < end, end - 1, -1)) - line.day
+    event = np.full(len(line), np.nan) if relapses is None else _until_next(line, relapses)
+    for level in np.unique(threshold[~np.isnan(threshold)]):
+        own = threshold == level
+        event[own] = np.fmin(event[own], _until_next(line.take(own), confirmable.take(held >= level)))
+    return np.where(event <= followed, event, followed), np.where(event <= followed, EVENT, CENSORED)
+
+
+def _until_next(line: Timeline, events: Timeline) -> np.ndarray:
+    begin, end = events.span(line, first=1)
+    return at(events.day, np.where(begin < end, begin, -1)) - line.day
 
 
 def _too_short(line: Timeline) -> Columns:
