@@ -74,7 +74,7 @@ def test_a_new_outcome_trains(tmp_path, add_file, package):
 
 def test_an_outcome_may_have_keys_of_its_own(add_file):
     own = "from fedward.study.endpoint import Endpoint\n"
-        "class Own(Endpoint):\n    lesions: int\nActiveScan.settings = Own\n"
+    own += "class Own(Endpoint):\n    lesions: int\nActiveScan.settings = Own\n"
     add_file("fedward.outcomes", "active_scan", ACTIVE_SCAN + own)
     study = load_study("ms", ["endpoint={rule: active_scan, lesions: 2}"])
     assert parse_study(study.model_dump(mode="json"), "stored").endpoint.lesions == 2

@@ -13,13 +13,13 @@ from fedward.study.mapping import Text
 from fedward.study.modalities import Measurement, Modality
 from fedward.study.settings import Name
 
+Levels = Annotated[tuple[Text, ...], Field(min_length=2, max_length=256)]
+
 
 class TableModality(Modality):
     kind: Literal["table"] = "table"
     numeric: dict[Name, Measurement] = Field({}, max_length=1024)
-    categorical: dict[Name, Annotated[tuple[Text, ...], Field(min_length=2, max_length=256)]] = Field(
-        {}, max_length=256
-    )
+    categorical: dict[Name, Levels] = Field({}, max_length=256)
     clamp: float = Field(3.0, gt=0)
 
     def features(self) -> dict[str, Feature]:
