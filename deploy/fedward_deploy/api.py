@@ -64,11 +64,17 @@ def simulate(
     site_column: str | None = None,
     seed: int = 0,
     synthetic: bool = False,
+    policy: str = "open",
 ) -> dict[str, Any]:
-    """Train across simulated sites in real processes, and return the summary. `out` gets the model and the report."""
+    """Train across simulated sites in real processes, and return the summary. `out` gets the model and the report.
+
+    With `policy="default"` the sites refuse exact results and keep their cap, as real ones do.
+    """
     if (sites is not None and sites < 1) or alpha <= 0 or seed < 0:
         raise FedwardError("`sites` and `alpha` must be above 0, and `seed` must not be negative.")
-    layout = Layout(sites=sites, alpha=alpha, site_column=site_column, seed=seed)
+    if policy not in ("open", "default"):
+        raise FedwardError(f"The policy is `open` or `default`, not '{policy}'.")
+    layout = Layout(sites=sites, alpha=alpha, site_column=site_column, seed=seed, policy=policy)
     study = simulation.with_rounds(study, rounds)
     with _as_files(study, data, mapping) as files:
         return simulation.simulate(study, *files, Path(out), layout, synthetic=synthetic, forks=None)

@@ -7,6 +7,7 @@ from pathlib import Path
 from fedward.commands import make_app, run_app
 from fedward.files import write_atomic
 from fedward.study.schema import VerticalStudy
+from fedward_server.checkpoint import Checkpoint
 from fedward_server.folder import ServerFolder
 
 app = make_app("The steps of `fedward simulate`.")
@@ -31,7 +32,8 @@ def publish(name: str, out: Path) -> None:
     for path in filter(Path.is_file, (results / "model").rglob("*")):
         write_atomic(out / path.relative_to(results), path.read_bytes())
     summary = json.loads((results / "summary.json").read_bytes())
-    summary["by_site"] = by_site(out.glob(f"sites/*/runs/{name}/{results.name}"))
+    if Checkpoint.load(results).allow_exact:  # or else each site's figures stay in its own folder
+        summary["by_site"] = by_site(out.glob(f"sites/*/runs/{name}/{results.name}"))
     write_report(out, server.enrolment(name).charter.study, summary)  # the summary is last, and marks the end
 
 

@@ -144,14 +144,16 @@ def simulate(
     alpha: Annotated[float, typer.Option(min=0.01, help="Dirichlet concentration: lower makes sites differ.")] = 0.5,
     site_column: Annotated[str | None, typer.Option(help="Take each patient's site from this column.")] = None,
     seed: Seed = 0,
+    policy: Annotated[
+        str, typer.Option(help="open, or default: sites refuse exact results, as real ones do.")
+    ] = "open",
 ) -> None:
     """Partition your data among simulated sites, and train across real processes on this machine."""
     from fedward_deploy import api
 
     chosen = _study(study, overrides)
-    summary = api.simulate(
-        chosen, data, out, mapping=mapping, sites=sites, rounds=rounds, alpha=alpha, site_column=site_column, seed=seed
-    )
+    layout: dict[str, Any] = {"sites": sites, "alpha": alpha, "site_column": site_column, "seed": seed}
+    summary = api.simulate(chosen, data, out, mapping=mapping, rounds=rounds, policy=policy, **layout)
     _conclude(summary, out)
 
 

@@ -26,12 +26,14 @@ Shards = dict[str, Shard]
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
-    """How patients are partitioned among sites. The seed reaches no noise and no split."""
+    """How patients are partitioned among sites, and what those allow. The seed reaches no noise and no split."""
 
     sites: int | None = None
     alpha: float = 0.5
     site_column: str | None = None
     seed: int = 0
+    # `default` sites have the cap of real ones, and refuse exact results.
+    policy: str = "open"
     # In an experiment: the split key of every site.
     experiment_key: str | None = None
 
