@@ -26,6 +26,7 @@ class Samples:
     quality    float32 [n, indicators]: from 0 (useless) to 1 (clean); one modality's samples only
     follow_up  float32 [n, 2]: the days until follow-up ended, and why; time to event only. The label is then 1 for
                an event that was seen by the last horizon, so its 0 includes those who were censored sooner
+    subgroups  int8 [n, the study's subgroups]: places in `subgroup_levels()`; only where the study names some
     """
 
     keys: pd.DataFrame
@@ -34,6 +35,7 @@ class Samples:
     window: np.ndarray | None = None
     quality: np.ndarray | None = None
     follow_up: np.ndarray | None = None
+    subgroups: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -59,6 +61,7 @@ class Samples:
             window=None if self.window is None else self.window[chosen],
             quality=None if self.quality is None else self.quality[chosen],
             follow_up=None if self.follow_up is None else self.follow_up[chosen],
+            subgroups=None if self.subgroups is None else self.subgroups[chosen],
         )
 
     def without(self, patient_ids: Collection[str]) -> Self:

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from fedward.data.findings import Findings
+from fedward.inputs import subgroups
 from fedward.inputs.modalities import KEYS, find_table, read_modality
 from fedward.outcomes import follow_up
 from fedward.samples import Samples
@@ -57,5 +58,6 @@ def places(keys: pd.DataFrame, among: pd.DataFrame) -> np.ndarray:
 
 
 def scorable(wanted: pd.DataFrame, rows: np.ndarray, usable: np.ndarray, findings: dict[str, Findings]) -> Inputs:
-    samples = Samples(wanted[KEYS], rows, wanted["label"].to_numpy(np.int8), follow_up=follow_up.of_labels(wanted))
+    label, timed = wanted["label"].to_numpy(np.int8), follow_up.of_labels(wanted)
+    samples = Samples(wanted[KEYS], rows, label, follow_up=timed, subgroups=subgroups.of_labels(wanted))
     return Inputs(samples.take(usable), wanted.loc[~usable, KEYS].assign(reason=NO_MODALITY), findings)

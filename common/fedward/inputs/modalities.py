@@ -12,6 +12,7 @@ from fedward.data.findings import Findings
 from fedward.data.source import Source
 from fedward.data.table import Table, read_table
 from fedward.errors import FedwardError
+from fedward.inputs import subgroups
 from fedward.inputs.reader import Reader
 from fedward.plugins import found_in
 from fedward.samples import UNLABELLED, Samples
@@ -115,7 +116,7 @@ def read_labels(study: Modalities, folder: Path, mapping: Mapping, *, labelled: 
     """Unless `labelled`, no label is read; a folder with no labels table then gives the samples of its modalities."""
     if not labelled and not find_table(folder, LABELS, mapping):
         return _all_samples(study, folder, mapping)
-    table = Source(folder, mapping).table(LABELS, _label_columns(study, labelled), ["date"])
+    table = Source(folder, mapping).table(LABELS, _label_columns(study, labelled), ["date", *study.subgroups])
     return _labels(study, table, mapping, labelled)
 
 
@@ -147,7 +148,8 @@ def write_shards(
         folders[site].mkdir(parents=True, exist_ok=True)
     for part in sorted({part for parts in holdings.values() for part in parts}):
         reader = None if part == LABELS else read_modality(study, part, folder, mapping).reader
-        table = reader.table if reader else Source(folder, mapping).table(part, _label_columns(study, True), ["date"])
+        optional = ["date", *study.subgroups]
+        table = reader.table if reader else Source(folder, mapping).table(part, _label_columns(study, True), optional)
         patients = table.ids("patient_id")
         for site in (site for site, parts in holdings.items() if part in parts):
             rows = np.random.default_rng().permutation(np.flatnonzero(patients.isin(holdings[site][part])))
@@ -193,18 +195,20 @@ def _outcome(study: Modalities, table: Table) -> dict[str, np.ndarray]:
 
 def _labels(study: Modalities, table: Table, mapping: Mapping, labelled: bool) -> Labels:
     rows = _keys(study, table)
-    frame = rows.assign(**_outcome(study, table)) if labelled else rows.assign(label=UNLABELLED)
+    groups = subgroups.in_labels(study, table) if labelled else {}
+    frame = rows.assign(**_outcome(study, table), **groups) if labelled else rows.assign(label=UNLABELLED)
     blank, repeated = frame["label"].isna(), frame.duplicated()
     frame = frame[~blank & ~repeated]
     clashing = np.isin(np.arange(len(table)), frame.index[frame.duplicated(KEYS, keep=False)])
     advice = "Keep one row for each " + (study.sample_key or "patient, or give the study a sample_key")
-    table.flag(clashing, "patient_id", f"has another row with a different label or date. {advice}")
+    table.flag(clashing, "patient_id", f"has another row with a different label, date or subgroup. {advice}")
     table.problems.raise_any()
     frame = frame.astype({"label": np.int8}).sort_values(KEYS, ignore_index=True)
-    frame = frame[[*KEYS, "label", "date", *(column for column in FOLLOW_UP if column in frame)]]
+    frame = frame[[*KEYS, "label", "date", *(column for column in FOLLOW_UP if column in frame), *groups]]
     findings = Findings({"patients": frame["patient_id"].nunique(), "samples": len(frame)})
     if labelled:
         findings.counts["positive samples"] = int(frame["label"].sum())
+        findings.notes += subgroups.absent([name for name in study.subgroups if name not in table])
     dropped = {"the label is blank": blank.sum(), "the row is repeated": (repeated & ~blank).sum()}
     findings.exclusions = {reason: int(count) for reason, count in dropped.items() if count}
     findings.add_columns(table.file, table.columns_read())

@@ -5,9 +5,10 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, TypeAdapter, field_validator, model_validator
 
-from fedward.study.endpoint import COLUMN_RULES, Labelled
+from fedward.study.endpoint import COLUMN_RULES
 from fedward.study.mapping import Text
 from fedward.study.settings import Settings
+from fedward.study.subgroups import Subgrouped
 
 PATIENT = "patient_id"
 TIME = "visit_date"
@@ -114,7 +115,7 @@ class Criterion(Settings):
     one_of: tuple[Text, ...] = ()
 
 
-class Cohort(Labelled):
+class Cohort(Subgrouped):
     window: int = Field(12, ge=1, le=64)
     # Headers for this study's columns, where they differ from the names. A site's mapping overrides them.
     columns: dict[str, Text] = Field(default_factory=dict)
@@ -129,6 +130,11 @@ class Cohort(Labelled):
         """The columns of `Samples.rows`, in order."""
         found = [column for name, feature in self.features.items() for column in feature.inputs(name)]
         return [column._replace(averaged=False) for column in found] if self.time_axis == "none" else found
+
+    def feature_levels(self) -> dict[str, list[str] | None]:
+        return {
+            name: None if f.kind == "number" else [*(f.levels or ("no", "yes"))] for name, f in self.features.items()
+        }
 
     @model_validator(mode="after")
     def _one_row_has_no_history(self) -> Self:

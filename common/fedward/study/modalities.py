@@ -13,8 +13,9 @@ from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 
 from fedward.plugins import found_in
 from fedward.study.cohort import Feature
-from fedward.study.endpoint import COLUMN_RULES, Labelled
+from fedward.study.endpoint import COLUMN_RULES
 from fedward.study.settings import Name, Settings
+from fedward.study.subgroups import Subgrouped
 
 QUALITY_INDICATORS = 2
 MAX_SAMPLE_BYTES = 32
@@ -72,7 +73,7 @@ def _of_its_kind(given: Any) -> Any:
 AnyModality = Annotated[SerializeAsAny[Modality], BeforeValidator(_of_its_kind)]
 
 
-class Modalities(Labelled):
+class Modalities(Subgrouped):
     modalities: dict[Name, AnyModality] = Field(default_factory=dict, max_length=16)
     # A column that tells a patient's samples apart, such as `eye`.
     sample_key: Name | None = None

@@ -8,6 +8,7 @@ from fedward.data.findings import Problems
 from fedward.data.source import Source
 from fedward.data.table import Table
 from fedward.errors import FedwardError
+from fedward.inputs import subgroups
 from fedward.outcomes.rule import VISITS, Rule
 from fedward.study.cohort import PATIENT, TIME, Cohort
 from fedward.study.endpoint import rules
@@ -25,6 +26,7 @@ class VisitSource(Source):
         self.rule, features = rule, study.features
         # The features that are read from a column as they stand.
         self.measured = [name for name in features if not features[name].derive and name not in rule.features]
+        self.grouping = subgroups.own_columns(study) if labelled else {}
         self.dated = study.time_axis != "none"
         if not self.dated and data.is_dir() and not super().find(VISITS) and (path := super().find("patients")):
             entry = mapping.entry("patients").model_copy(update={"file": path.name})
@@ -60,7 +62,7 @@ class VisitSource(Source):
         return [TIME] if name == VISITS else [self.rule.tables.get(name, f"{name}_date"), "date"]
 
     def columns(self, name: str) -> list[str]:
-        own = self.rule.columns() if name == VISITS else []
+        own = [*self.rule.columns(), *self.grouping] if name == VISITS else []
         return [PATIENT, *self.times(name), *own, *([] if name in self.rule.events else self.measured)]
 
     def tables(self, problems: Problems) -> dict[str, Table]:

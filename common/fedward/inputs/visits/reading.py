@@ -6,7 +6,7 @@ import pandas as pd
 from fedward.data.findings import Findings, Problems
 from fedward.data.table import Table
 from fedward.data.timeline import Timeline, at
-from fedward.inputs import columns
+from fedward.inputs import columns, subgroups
 from fedward.inputs.visits.files import VisitSource
 from fedward.outcomes.rule import VISITS, Columns, Visits, read_days
 from fedward.study.cohort import PATIENT, Feature
@@ -32,6 +32,8 @@ def read_visits(source: VisitSource, findings: Findings) -> tuple[Visits, dict[s
         read = [column for column in source.measured if column in table.headers]
         values = {column: _feature(table, column, study.features[column], notes) for column in read}
         if name == VISITS:
+            values |= {key: _feature(table, key, own, notes) for key, own in source.grouping.items() if key in table}
+            notes += subgroups.absent([key for key in source.grouping if key not in table])
             values |= rule.parse(tables, notes)
             visits.line, visits.values = _one_row_a_day(table, patient, day, values, notes)
         elif name in rule.events:

@@ -10,6 +10,7 @@ from fedward.data.findings import Findings, Problems
 from fedward.data.table import Table
 from fedward.errors import FedwardError
 from fedward.files import write_atomic
+from fedward.inputs import subgroups
 from fedward.inputs.visits import features as inputs
 from fedward.inputs.visits.files import VisitSource
 from fedward.inputs.visits.reading import read_visits
@@ -61,7 +62,7 @@ def read_windows(
     exclusions |= others.get(study.index_visits, {}) | outside
     outcome = rule.outcome(visits) if labelled else None
     exclusions |= outcome.exclusions if outcome else {}
-    reason = np.select(list(exclusions.values()), range(len(exclusions)), -1)
+    reason = np.select([*exclusions.values(), np.zeros(len(line), bool)], range(len(exclusions) + 1), -1)
     kept = reason < 0
     index = np.flatnonzero(kept)
 
@@ -93,12 +94,18 @@ def read_windows(
 
     keys = _keys(study, visits)
     label = outcome.event[index] if outcome else np.full(len(index), UNLABELLED)
+    nothing = np.full(len(line), np.nan)
+    grouping = {
+        key: inputs.filled(kind, visits.values.get(key, nothing), line) for key, kind in source.grouping.items()
+    }
+    groups = subgroups.places(study, values | grouping) if labelled else None
     samples = Samples(
         keys=keys[kept].reset_index(drop=True),
         rows=inputs.scaled(study, values),
         label=label.astype(np.int8),
         window=line.windows(index, study.window),
         follow_up=follow_up,
+        subgroups=None if groups is None else groups[index],
     )
     unscored = keys[~kept].reset_index(drop=True).assign(reason=pd.array(list(exclusions), "str").take(reason[~kept]))
     included = ~np.any([np.zeros(len(line), bool), *outside.values()], axis=0)
