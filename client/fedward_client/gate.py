@@ -122,7 +122,7 @@ class Gate:
                 raise Refusal("That round is outside the run's budget.")
             scale, encrypt = Scale.of_update(run, request, release.name, model.size()), self._encryptor()
             size, progress = run.plan().size(block, self.size()), (request.round - 1) / mechanism.releases
-            given = model, run.samples(block, test=False), run.objective(block)
+            given = model, run.samples(block, test=False), run.objective(block, sorted(request.sizes.values()))
             draw = draw or partial(step.local_update, *given, size=size, progress=progress)
             try:
                 encrypt(self._part(release.name, draw, scale) * (size * scale.factor), scale.exponent, scale)

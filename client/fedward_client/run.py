@@ -5,6 +5,7 @@ import json
 import math
 import re
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 from scipy.special import logit
@@ -13,6 +14,7 @@ from fedward.crypto import sums
 from fedward.enrolment.charter import REHEARSAL
 from fedward.errors import Refusal
 from fedward.files import dump_record, read_record, write_atomic
+from fedward.privacy.adaptive_clip import widening
 from fedward.privacy.ledger import Ledger
 from fedward.privacy.noise import flip_rate
 from fedward.privacy.plan import Plan, make_plan, noise_shares
@@ -139,12 +141,13 @@ class SiteRun:
         model = self._blocks[block, linear]
         return model.load(codec.unpack(request.weights, codec.WEIGHTS, model.size()))
 
-    def objective(self, block: str) -> Objective:
+    def objective(self, block: str, sizes: Sequence[float] = ()) -> Objective:
         """A site without labels trains on randomised ones."""
         study, labels, flips = self.study, self.plan().labels, 0.0
         if isinstance(study, VerticalStudy) and labels and LABELS not in self.approval.holds:
             flips = flip_rate(labels, samples_per_patient=study.labels.samples_per_patient)
-        return Objective(study.blocks()[block], self.prior, flips, Hazard(study))
+        wider = widening(study, self.plan(), block, sizes) if sizes else 1.0
+        return Objective(study.blocks()[block], self.prior, flips, Hazard(study), wider)
 
     def keys(self, use: str, screening: str = "") -> tuple[bytes, bytes]:
         """This site's public and secret key for one use. Evidence has its own, so `decrypt` can never open it."""

@@ -55,10 +55,11 @@ class Scale:
         plan, split = run.plan(), run.study.split
         ratio = _TEST_HEADROOM / (1 - split.test - split.validation) if query.test else 1
         scale = cls._of(run, request, query.name, length, 1, ratio)
+        counted = counted_samples(run.study, plan, query, request.block, sorted(request.sizes.values()))
         return replace(
             scale,
             largest=ratio * plan.size(request.block, request.sizes[run.identity.name]),
-            per_patient=counted_samples(run.study, plan, query, request.block, sorted(request.sizes.values())),
+            per_patient=1 if query.by_patient else counted,
         )
 
     @classmethod

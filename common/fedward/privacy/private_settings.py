@@ -7,7 +7,7 @@ from fedward.study.schema import Study
 
 # Any value of these keys, and of all keys below them, is private. What reads inputs and labels reads one patient.
 _ANY_VALUE = """
-    name title intended_use kind seed event_rate recalibrate sites subgroups
+    name title intended_use kind seed event_rate recalibrate sites subgroups ratios
     window columns time_axis index_visits features endpoint include modalities sample_key
     privacy.epsilon privacy.delta privacy.unit privacy.noise privacy.sites_per_patient privacy.samples_per_patient
     privacy.size_share privacy.calibration_share privacy.sigma privacy.site_samples
@@ -18,7 +18,7 @@ _ANY_VALUE = """
     training.rounds training.max_rounds training.local_steps training.sample_rate training.batch_size
     training.optimiser training.learning_rate training.schedule training.weight_decay training.proximal_mu
     training.aggregation training.momentum training.averaging training.tolerated_noise training.loss
-    training.focal_alpha training.focal_gamma
+    training.focal_alpha training.focal_gamma training.adaptive_clip
     training.pgd.steps training.pgd.radius training.pgd.step_size training.pgd.weight
     model.width model.heads model.layers model.feed_forward model.stride model.dropout model.streams model.join
     model.linear_path model.memory_path model.deep_weight model.stream_pace model.deep_patients

@@ -15,6 +15,7 @@ TIME = "visit_date"
 # Beside a simulated site's visits under `deal_by: window`: the keys of the windows in its partition.
 DEALT_WINDOWS = "dealt-windows.parquet"
 
+MOST_RATIOS = 16
 Direction = Literal["raises", "lowers"]
 _CODES = TypeAdapter(list[Text])
 _SIGNS = {"raises": 1, "lowers": -1, None: 0}
@@ -125,6 +126,8 @@ class Cohort(Subgrouped):
     index_visits: Literal["later", "all", "first"] = "later"
     features: dict[str, Feature] = Field(default_factory=dict, max_length=256)
     include: dict[str, Criterion] = Field(default_factory=dict)
+    # The features whose odds or hazard ratios are fitted, each adjusted for the others.
+    ratios: tuple[str, ...] = ()
 
     def inputs(self) -> list[Input]:
         """The columns of `Samples.rows`, in order."""
@@ -135,6 +138,16 @@ class Cohort(Subgrouped):
         return {
             name: None if f.kind == "number" else [*(f.levels or ("no", "yes"))] for name, f in self.features.items()
         }
+
+    @model_validator(mode="after")
+    def _ratios_are_of_a_few_features(self) -> Self:
+        if unknown := set(self.ratios) - set(self.features):
+            raise ValueError(f"ratios: '{min(unknown)}' is not a feature of this study")
+        if len(set(self.ratios)) < len(self.ratios):
+            raise ValueError("ratios: a feature is listed twice")
+        if sum(max(1, len(self.features[name].levels) - 1) for name in self.ratios) > MOST_RATIOS:
+            raise ValueError(f"ratios: more than {MOST_RATIOS} would drown in noise. Each level but the first is one")
+        return self
 
     @model_validator(mode="after")
     def _one_row_has_no_history(self) -> Self:

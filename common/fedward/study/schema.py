@@ -183,6 +183,13 @@ class HorizontalStudy(Cohort, Modalities, _Study):
         return {"time_axis": "none", "window": 1, "index_visits": "all"} | given | own
 
     @model_validator(mode="after")
+    def _clip_adapts_unless_stated(self) -> Self:
+        stated = self.training.model_fields_set & {"adaptive_clip", "clip", "learning_rate", "local_epochs"}
+        if self.features and not stated and self.training.optimiser == "sgd":
+            vars(self)["training"] = self.training.model_copy(update={"adaptive_clip": True})
+        return self
+
+    @model_validator(mode="after")
     def _has_features_or_modalities(self) -> Self:
         if bool(self.features) == bool(self.modalities):
             raise ValueError("give features or modalities, and not both. Beside other modalities, a table is one too")

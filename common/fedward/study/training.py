@@ -28,6 +28,9 @@ class Training(Settings):
     local_epochs: int | None = Field(None, ge=1, le=1000)
     batch_size: int = Field(16, ge=2)
     clip: float | None = Field(0.5, gt=0)
+    # Whether the clip widens, and the learning rate falls alike, as far as the noised sizes allow. It does by default
+    # in a study of features that states neither.
+    adaptive_clip: bool = False
     clip_per: Literal["patient", "sample"] = "patient"
     optimiser: Literal["sgd", "adam", "adamw"] = "sgd"
     learning_rate: float = Field(3.0, gt=0)
@@ -41,7 +44,7 @@ class Training(Settings):
     # The model is the mean of the checkpoints of this last part of the rounds.
     averaging: float = Field(0.2, ge=0, le=1)
     # The most that noise may move each weight over the run, as a standard deviation. Steps are shortened to fit.
-    tolerated_noise: float | None = Field(0.15, gt=0)
+    tolerated_noise: float | None = Field(0.1, gt=0)
     loss: Literal["cross_entropy", "focal"] = "cross_entropy"
     focal_alpha: float = Field(0.25, gt=0, lt=1)
     focal_gamma: float = Field(2.0, ge=0)

@@ -24,6 +24,8 @@ class Objective:
     flip_rate: float = 0.0
     # For samples that have follow-up.
     hazard: Hazard | None = None
+    # The loss is divided by this, which widens the clip.
+    widening: float = 1.0
 
     def targets(self, samples: Samples, rows: np.ndarray) -> np.ndarray:
         """Labels or, for time to event, `Hazard.targets`."""
@@ -55,7 +57,7 @@ class Objective:
             alpha = self.training.focal_alpha
             miss = (-log_p.expm1()).clamp(min=math.ulp(1.0))
             weight = weight * torch.where(_events(y), alpha, 1 - alpha) * miss**self.training.focal_gamma
-        return (penalty - weight * log_p).sum()
+        return (penalty - weight * log_p).sum() / self.widening
 
     def rows(self, model: Block, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The rows to train on: the sample that each came from, its input and its weight in the loss."""

@@ -30,7 +30,7 @@ from fedward_server import fedavg
 from fedward_server.checkpoint import FILE, Checkpoint, calibration_step
 from fedward_server.federation import Exhausted, Federation, Refused
 from fedward_server.shared import SharedSums
-from fedward_server.tasks import assess, restored, vertical
+from fedward_server.tasks import assess, ratios, restored, vertical
 from fedward_server.tasks.calibrate import calibrate
 
 _LARGEST_SIZE = 1e10
@@ -100,7 +100,12 @@ class Coordinator:
                 self.once(calibration_step(step), partial(calibrate, self, step))
         if self.study.threshold == "youden":
             self.once("threshold", partial(assess.choose_threshold, self))
-        self.once("evaluate", partial(assess.evaluate, self, synthetic=synthetic))
+        self.once("ratios", partial(ratios.fit, self))
+        self.once("evaluate", partial(self.evaluate, synthetic=synthetic))
+
+    def evaluate(self, *, synthetic: bool) -> None:
+        assess.evaluate(self, synthetic=synthetic)
+        self.state.summary |= ratios.summary(self)
 
     def admit(self) -> None:
         """Each site checks the run against its approval and its cap. Nothing is spent yet."""

@@ -40,6 +40,8 @@ class Query:
     test: ClassVar[bool] = True
     # A patient's rows are divided by their number, or by this if it is more.
     fewest: ClassVar[int] = 1
+    # Whether every patient counts once, as the mean of their rows, whatever `privacy.samples_per_patient` is.
+    by_patient: ClassVar[bool] = False
     # Whether negative values are cut to 0. Replacing a patient's rows then moves the sum by the root of 2, and not 2.
     never_negative: ClassVar[bool] = False
     # The part of its budget that buys a profile: the same sum, always with the site's full noise.
