@@ -1,9 +1,33 @@
-"""Load large libraries quickly, in a process that is fedward's own."""
+"""The start of a process that is fedward's own: the system check, the log, and a quick load of large libraries."""
 
 import atexit
 import gc
+import logging
+import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+WINDOWS = (
+    "fedward does not run on Windows itself, where it could not keep a site's folder private or its ledger safe from "
+    "a crash. Run it in WSL 2 or in Docker: see docs/docker.md."
+)
+_LOG_LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR")
+
+
+def start_process() -> None:
+    """Refuse Windows, and log to the standard output with times and levels."""
+    if sys.platform == "win32":
+        sys.exit(f"Error: {WINDOWS}")
+    if (level := (os.environ.get("FEDWARD_LOG_LEVEL") or "INFO").upper()) not in _LOG_LEVELS:
+        sys.exit(f"Error: FEDWARD_LOG_LEVEL is '{level}'. Choose from {', '.join(_LOG_LEVELS)}.")
+    handler = logging.StreamHandler(sys.stdout)
+    time = "%H:%M:%S" if sys.stdout.isatty() else "%Y-%m-%dT%H:%M:%S%z"
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", time))
+    log = logging.getLogger("fedward")
+    log.addHandler(handler)
+    log.setLevel(level)
+    log.propagate = False
 
 
 @contextmanager

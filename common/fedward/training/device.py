@@ -1,12 +1,32 @@
-"""Where a site trains. Noise is drawn on the CPU either way."""
+"""Where a site trains and runs its backbones. Noise is drawn on the CPU either way."""
 
 import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import torch
 
 from fedward.errors import FedwardError
 
+_site_device = ContextVar("site_device", default="")
+
 log = logging.getLogger("fedward")
+
+
+@contextmanager
+def backbones_on(device: str) -> Iterator[None]:
+    token = _site_device.set(device)
+    try:
+        yield
+    finally:
+        _site_device.reset(token)
+
+
+def backbone_device() -> str:
+    """The site's device. Away from a site, as in `predict`, it is FEDWARD_DEVICE or else `auto`."""
+    return _site_device.get() or choose_device(os.environ.get("FEDWARD_DEVICE") or "auto")
 
 
 def choose_device(name: str) -> str:
