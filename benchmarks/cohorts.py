@@ -1,40 +1,70 @@
-"""The small MS study over many synthetic cohorts, one split each: one cohort favours some models by chance.
+"""The MS study over many synthetic cohorts, through the real executables: one cohort favours some models by chance.
 
-    python benchmarks/cohorts.py [--cohorts 20]
+    python benchmarks/cohorts.py [--cohorts 20] [--patients 517] [--set privacy.epsilon=1]
 
-Each cohort has 517 patients at 10 sites, and goes through `fedward experiment`.
+Each cohort is dealt to 10 sites. Every model is fitted to the same training patients, and scored on 20,000 others.
 """
 
 import tempfile
 from pathlib import Path
+from typing import Annotated
 
+import numpy as np
 import pandas as pd
 import typer
+from scipy.special import expit
+from sklearn.metrics import roc_auc_score
 
 from fedward import diseases
-from fedward.papers.experiment import Experiment
+from fedward.inputs.visits.windows import read_windows
+from fedward.study.load import load_study
 from fedward.study.mapping import Mapping
-from fedward_deploy.experiment import run_experiment
+from fedward.training.build import build
+from fedward_deploy.partition import Layout
+from simulations import Simulations, flat, pooled
 
-ARMS = {
-    "epsilon 3": {},
-    "epsilon 1, shared noise": {"set": {"privacy.epsilon": 1, "privacy.noise": "shared"}},
-    **{f"pooled {method}": {"baseline": method} for method in ("logistic_regression", "random_forest", "xgboost")},
-    "one site alone": {"baseline": "logistic_regression", "train_on": "each_site"},
-}
+FRESH = 20_000
 
 
-def main(cohorts: int = 20) -> None:
-    rows = []
-    for seed in range(1, cohorts + 1):
-        with tempfile.TemporaryDirectory() as folder:
-            diseases.synthesise("ms", data := Path(folder, "visits.csv"), seed=seed)
-            experiment = Experiment.parse({"title": "", "study": "ms", "seeds": [seed], "arms": ARMS}, __file__)
-            rows.append(run_experiment(experiment, data, Mapping(), Path(folder, "out")).set_index("arm")["auroc"])
-    table = pd.DataFrame(rows)
-    lead = table.sub(table["epsilon 3"], axis=0)
-    summary = {"auroc": table.mean(), "lead over epsilon 3": lead.mean(), "its standard error": lead.sem()}
-    print(pd.DataFrame(summary).round(3).to_string())
+def calibration_error(risk, label):
+    """The mean absolute error over tenths of the samples."""
+    groups = pd.DataFrame({"error": risk - label}).groupby(pd.qcut(risk, 10, duplicates="drop"), observed=True)
+    return groups["error"].mean().abs().mean()
+
+
+def main(
+    cohorts: int = 20,
+    patients: int = 517,
+    fresh: int = FRESH,
+    settings: Annotated[list[str] | None, typer.Option("--set")] = None,
+) -> None:
+    study, rows = load_study("ms", settings or []), []
+    start = build(study.without_deep_path(), "predictor").weights()[:-1]
+    with Simulations(study) as simulations, tempfile.TemporaryDirectory() as folder:
+        diseases.synthesise("ms", data := Path(folder, "fresh.csv"), patients=fresh, seed=10_000)
+        test = read_windows(study, data, Mapping()).samples
+        x, wide = flat(study, test), flat(study, test, every_mean=True)
+        for seed in range(1, cohorts + 1):
+            diseases.synthesise("ms", data := Path(folder, f"{seed}.csv"), patients=patients, seed=seed)
+            layout = Layout(sites=10, seed=seed, experiment_key=f"{seed:064}")
+            model, train, _ = simulations.train(study, data, layout)
+            largest = train.keys.groupby("site")["patient_id"].nunique().idxmax()
+            alone = train.take((train.keys["site"] == largest).to_numpy())
+            scores = {
+                "fedward": model.last.logits(test) + model.intercept,
+                "pooled, every input": pooled(study, train, every_mean=True).logits(wide),
+                "pooled, same inputs and start": pooled(study, train, toward=start).logits(x),
+                "the directions alone": x @ start,
+                "largest site, every input": pooled(study, alone, every_mean=True).logits(wide),
+                "largest site, same inputs and start": pooled(study, alone, toward=start).logits(x),
+            }
+            rows.append({name: roc_auc_score(test.label, logits) for name, logits in scores.items()})
+            rows[-1]["calibration error"] = calibration_error(expit(scores["fedward"]), test.label)
+    errors = (table := pd.DataFrame(rows)).pop("calibration error")
+    lead = table.rsub(table["fedward"], axis=0)
+    summary = {"auroc": table.mean(), "fedward's lead": lead.mean(), "its standard error": lead.sem()}
+    print(pd.DataFrame(summary | {"cohorts ahead": np.sum(lead > 0, axis=0)}).round(4).to_string())
+    print(f"Calibration error: mean {errors.mean():.3f}, largest {errors.max():.3f}")
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ event_rate: 0.15
 
 columns: {patient_id: id, visit_date: day}
 time_axis: day
-# A liver transplant (status 1) ends follow-up.
+# A liver transplant (status 1) censors follow-up.
 endpoint: {time: futime, status: status, event: [2], censored: [0, 1], horizon: 730, event_name: death}
 
 # The five variables of the Mayo risk score, on its scales, and ascites. Centres are round values for a liver clinic.

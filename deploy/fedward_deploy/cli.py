@@ -34,6 +34,22 @@ Json = Annotated[bool, typer.Option("--json")]
 
 
 @app.command()
+def init(
+    kind: Annotated[str, typer.Argument(help="table, survival, visits, modalities or vertical.")],
+    out: Out = Path("study.yaml"),
+) -> None:
+    """Write a commented study file to start from."""
+    from fedward.files import write_atomic
+    from fedward.study.load import template
+
+    text = template(kind)
+    if out.exists():
+        raise FedwardError(f"{out} already exists, and is left as it is. Choose another --out.")
+    write_atomic(out, text)
+    print(f"Wrote {out}. Edit it, then try it on your data: fedward check {out} --data PATH")
+
+
+@app.command()
 def synth(
     disease: str,
     out: Out,

@@ -22,6 +22,14 @@ def presets() -> dict[str, Path]:
     return {path.stem: path for path in sorted((Path(__file__).parents[1] / "diseases").glob("*/presets/*.yaml"))}
 
 
+def template(kind: str) -> str:
+    """A commented study file to start from."""
+    found = {path.stem: path for path in sorted(Path(__file__).with_name("templates").glob("*.yaml"))}
+    if kind not in found:
+        raise FedwardError(f"'{kind}' is not a kind of study. Choose from {', '.join(found)}.")
+    return found[kind].read_text()
+
+
 def disease_of(name: str) -> str:
     """The disease that a preset belongs to. Any other name is returned as it is."""
     return presets()[name].parents[1].name if name in presets() else name
