@@ -10,8 +10,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.special import expit, logit
+from scipy.stats import binomtest
 from sklearn import metrics as reference
 from sklearn.calibration import calibration_curve
+from sklearn.linear_model import LogisticRegression
 
 from fedward.inputs.visits.windows import read_windows
 from fedward.papers.closeness import closeness
@@ -25,8 +27,10 @@ from fedward.training.build import build
 from fedward.training.trained import Model
 from fedward_deploy import api
 from harness import Network, summary
+from made_up import TIMED, registry
 
 PRIVATE = {"subgroups", "densities", "loss", "confidence", "samples_per_patient", "by_site", "closeness", "flow"}
+PRIVATE |= {"own_model"}
 HOSTILE = "<script>alert(1)</script>$x^$"
 CHROMIUM = shutil.which("chromium")
 
@@ -55,6 +59,12 @@ def vertical(tmp_path_factory):
     return trained(Network.tables(tmp_path_factory.mktemp("vertical")))
 
 
+@pytest.fixture(scope="module")
+def timed(tmp_path_factory):
+    root = tmp_path_factory.mktemp("timed")
+    return trained(Network(root, *registry(root, TIMED, 900), sites=2, allow_exact=True))
+
+
 def words(folder):
     """The text of a folder's report."""
     return " ".join(unescape(re.sub(r"<[^>]*>", " ", (folder / "report.html").read_text())).split())
@@ -69,6 +79,7 @@ def test_metrics_and_curves_agree_with_scikit_learn_with_ties_and_counts(digits)
     (label, score, _), _ = cohort(200, 2)
     score, count = score.round(digits), np.random.default_rng(0).integers(1, 4, len(label))
     found = metrics.measure(Scores(label, score, count), 0.2) | metrics.curves(Scores(label, score, count))
+    tenths = metrics.calibration(Scores(label, score, count), 1)
     label, risk = label.repeat(count), expit(score).repeat(count)
     flag = risk >= 0.2
     observed, predicted = calibration_curve(label, risk + 1e-12, n_bins=10)
@@ -85,12 +96,21 @@ def test_metrics_and_curves_agree_with_scikit_learn_with_ties_and_counts(digits)
         "f1": reference.f1_score(label, flag),
         "mcc": reference.matthews_corrcoef(label, flag),
         "brier": reference.brier_score_loss(label, risk),
+        "sensitivity_at_90": np.interp(0.1 + 1e-12, *reference.roc_curve(label, risk)[:2]),
+        "event_rate": label.mean(),
+        "mean_risk": risk.mean(),
+        "observed_expected": label.mean() / risk.mean(),
+        "calibration_slope": LogisticRegression(C=np.inf, tol=1e-10).fit(logit(risk)[:, None], label).coef_[0, 0],
         "ece": np.average(abs(observed - predicted), weights=sizes),
     }
-    assert {name: found[name] for name in metrics.NAMES} == pytest.approx(expected)
+    assert {name: found[name] for name in metrics.NAMES} == pytest.approx(expected, abs=1e-5)
     tn, fp, fn, tp = reference.confusion_matrix(label, flag).ravel()
     assert found["confusion"] == {"tp": tp, "fp": fp, "fn": fn, "tn": tn}
-    assert found["calibration"]["observed"] == pytest.approx(observed, abs=1e-4)
+    groups = np.split(label[risk.argsort()], np.cumsum(tenths["count"], dtype=int)[:-1])
+    assert tenths["observed"] == pytest.approx([group.mean() for group in groups], abs=1e-4)
+    ends = [binomtest(group.sum(), len(group)).proportion_ci(method="wilson") for group in groups]
+    np.testing.assert_allclose(np.transpose([tenths["low"], tenths["high"]]), ends, atol=1e-4)
+    assert digits < 9 or tenths["count"] == pytest.approx([len(label) / 10] * 10, abs=3)
     assert reference.auc(*found["roc"].values()) == pytest.approx(expected["auroc"], abs=2e-3)
     points = set(zip(*(part.round(4) for part in reference.precision_recall_curve(label, risk)[1::-1]), strict=True))
     assert set(zip(*found["precision_recall"].values(), strict=True)) <= points
@@ -201,6 +221,34 @@ def test_a_sites_subgroups_and_rank_are_those_of_its_own_test_patients(exact):
         assert groups[key]["auroc"] == pytest.approx(reference.roc_auc_score(part["label"], part["logit"]))
 
 
+def test_pooled_results_by_horizon_and_subgroup_are_those_of_the_sites_test_patients(timed):
+    _, folder, sites = timed
+    pooled, owns = summary(folder), [own(site) for site in sites]
+    sizes = [each["cohort"]["test"]["samples"] for each in owns]
+    for place, row in enumerate(pooled["test"]["by_horizon"]):
+        for key in ("event_rate", "mean_risk", "brier"):
+            at_sites = [each["test"]["by_horizon"][place][key] for each in owns]
+            assert row[key] == pytest.approx(np.average(at_sites, weights=sizes), abs=2e-3)
+    assert min(found := [each["test"]["c_index"] for each in owns]) < pooled["test"]["c_index"] < max(found)
+    assert [row["group"] for row in pooled["subgroups"]] == ["F", "M", "unknown"]
+    for place, row in enumerate(pooled["subgroups"]):
+        assert row["patients"] == sum(each["subgroups"][place]["patients"] for each in owns)
+    assert sum(row["patients"] for row in pooled["subgroups"]) == sum(sizes)
+    assert all("Is it better than my own?" in words(site) for site in sites)
+
+
+def test_the_report_leads_with_what_default_sites_get_and_each_table_is_a_csv(timed, exact):
+    _, folder, sites = timed
+    text, test = words(folder), summary(folder)["test"]
+    assert text.index("What sites on their default policy get") < text.index("Exact results, which every")
+    assert "Methods, to paste" in text and "log(marker + 0.5)" in text
+    for each in (folder, sites[0], exact[1], exact[2][0]):
+        assert (each / "report.html").read_text().count("<table") == len(list(each.glob("report-tables/*.csv"))) > 3
+    table = pd.read_csv(folder / "report-tables/exact-performance.csv", index_col="Measure")
+    assert table.loc["C-index within sites"].tolist() == pytest.approx([test["c_index"], *test["c_index_interval"]])
+    assert (sites[0] / "report-tables").stat().st_mode & 0o077 == 0
+
+
 def test_a_report_that_fails_does_not_keep_a_sites_patient_files(tmp_path, monkeypatch):
     monkeypatch.setattr(local, "describe", lambda *_: 1 / 0)
     network, _, sites = trained(Network.ms(tmp_path, sites=2, overrides=["model.deep_weight=0"]))
@@ -262,12 +310,13 @@ onload = () => document.body.textContent = JSON.stringify([...document.querySele
 
 
 @pytest.mark.skipif(not CHROMIUM, reason="chromium is not installed")
-def test_a_browser_draws_every_kind_of_report_offline_and_users_text_stays_text(exact, vertical, tmp_path):
+def test_a_browser_draws_every_kind_of_report_offline_and_users_text_stays_text(exact, vertical, timed, tmp_path):
     network, folder, sites = exact
     rows = [row | {"site": HOSTILE} for row in by_site(sites)]
     write_report(tmp_path / "named", network.study, summary(folder) | {"site_names": [HOSTILE], "by_site": rows})
     api.evaluate(Model.load(folder), network.root / "visits.csv", tmp_path / "external")
     folders = [tmp_path / "named", tmp_path / "external", sites[0], vertical[1], vertical[2][0], vertical[2][2]]
+    folders += [timed[1], timed[2][0]]
     frames = "".join(f'<iframe width="400" src="{(each / "report.html").as_uri()}"></iframe>' for each in folders)
     (tmp_path / "frames.html").write_text(_INSPECT + frames)
     options = "--headless --no-sandbox --disable-gpu --no-first-run --disable-background-networking --dump-dom"

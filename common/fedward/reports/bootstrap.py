@@ -6,13 +6,15 @@ import numpy as np
 from scipy import sparse
 from scipy.special import expit, logit
 
-from fedward.privacy.queries.bins import BIN_COUNT, BIN_EDGES, pairs
-from fedward.reports.metrics import Scores, confusion, flagged, of_tallies, patients_by_outcome, tally, widened
+from fedward.reports.metrics import Scores, auroc, confusion, flagged, of_tallies, patients_by_outcome, tally, widened
 
 REPLICATES = 1000
 FEW = 200
+# The edges of four risk bands, as logits around the study's event rate.
+BAND_EDGES = np.array([-0.75, 0.0, 0.75])
+BANDS = len(BAND_EDGES) + 1
 # What travels in the exact sum: replicates of the four risk bands by outcome.
-POOLED = (FEW, 2, BIN_COUNT)
+POOLED = (FEW, 2, BANDS)
 # And the pairs of the within-site AUROC, with their replicates.
 PAIRS = (1 + FEW, 2)
 # Fewer patients than this give no honest interval, and their replicates could be taken apart into each one's bands.
@@ -43,7 +45,7 @@ def band_replicates(scores: Scores, patient: np.ndarray, event_rate: float, seed
     if not len(patient):
         return np.zeros(POOLED)
     band, unit = _band(expit(scores.logit), event_rate), _units(patient)
-    return np.concatenate([*_resample(scores, band, BIN_COUNT, unit, POOLED[0], np.random.default_rng(seed))])
+    return np.concatenate([*_resample(scores, band, BANDS, unit, POOLED[0], np.random.default_rng(seed))])
 
 
 def pair_replicates(scores: Scores, patient: np.ndarray, seed: int) -> np.ndarray:
@@ -55,19 +57,41 @@ def pair_replicates(scores: Scores, patient: np.ndarray, seed: int) -> np.ndarra
         return np.zeros(PAIRS)
     level = _levels(scores, 0.5)
     drawn = _resample(scores, level, level.max() + 1, _units(patient), FEW, np.random.default_rng(seed))
-    return np.vstack([pairs(tally(scores)[1]), *map(pairs, drawn)])[:, :2] / len(patient)
+    return np.vstack([_pairs(tally(scores)[1]), *map(_pairs, drawn)]) / scores.count.sum()
 
 
 def pooled_intervals(
-    scores: Scores, replicates: np.ndarray, event_rate: float, threshold: float, patients: np.ndarray | None = None
+    scores: Scores,
+    replicates: np.ndarray,
+    event_rate: float,
+    threshold: float,
+    patients: np.ndarray | None = None,
+    weights: np.ndarray | float = 1.0,
 ) -> Intervals:
-    """Each band's count comes from the sites' replicates. Within a band, samples are reweighted one by one."""
+    """Each band's count comes from the sites' replicates. Within a band, samples are reweighted one by one.
+
+    `patients` is by outcome, and so are `weights`: what one sample typically weighs under censoring.
+    """
     risk, counts = tally(scores)
     band = _band(risk, event_rate)
-    drawn = np.random.default_rng(0).gamma(counts, size=(len(replicates), *counts.shape))
-    scale = replicates / np.maximum(drawn @ np.eye(BIN_COUNT)[band], 1e-300)
+    drawn = np.random.default_rng(0).gamma(counts / np.reshape(weights, (-1, 1)), size=(len(replicates), *counts.shape))
+    scale = replicates / np.maximum(drawn @ np.eye(BANDS)[band], 1e-300)
     found = _percentiles([of_tallies(risk, drawn * scale[..., band], threshold)])
     return _widened(found, scores, counts.sum(axis=1) if patients is None else patients, threshold)
+
+
+def design_effect(replicates: np.ndarray) -> float:
+    """How many times the variance of an event rate within a risk band is that of independent, unweighted samples."""
+    events, total = replicates[:, 1], replicates.sum(axis=1)
+    rate = events.sum(axis=0) / np.maximum(total.sum(axis=0), 1e-12)
+    independent = total.mean(axis=0) @ (rate * (1 - rate))
+    return max(float((events - rate * total).var(axis=0).sum() / independent), 1.0) if independent > 0 else 1.0
+
+
+def _pairs(counts: np.ndarray) -> np.ndarray:
+    """[..., 2]: of the pairs of one sample with the event and one without, concordant less discordant, and all."""
+    pairs = counts.sum(axis=-1).prod(axis=-1)
+    return np.stack([np.nan_to_num(2 * auroc(counts) - 1) * pairs, pairs], axis=-1)
 
 
 def _widened(found: Intervals, scores: Scores, patients: np.ndarray, threshold: float) -> Intervals:
@@ -90,7 +114,7 @@ def _levels(scores: Scores, threshold: float) -> np.ndarray:
 
 
 def _band(risk: np.ndarray, event_rate: float) -> np.ndarray:
-    return np.searchsorted(expit(BIN_EDGES + logit(event_rate)), risk, side="right")
+    return np.searchsorted(expit(BAND_EDGES + logit(event_rate)), risk, side="right")
 
 
 def _resample(

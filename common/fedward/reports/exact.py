@@ -1,33 +1,25 @@
 """Exact test results. They are outside epsilon, so they leave a site only if that site allows it.
 
-They travel as one vector that can be summed: a fine histogram of logits by class for each view, some totals, and
-bootstrap replicates of four risk bands and of the pairs within a site.
+They travel as one vector that can be summed: a `Tested` for each view, earlier horizon and subgroup, and some totals.
 """
 
 import itertools
-import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
 import torch
-from scipy.special import expit, logit
 
-from fedward.reports import bootstrap
-from fedward.reports.metrics import Scores, flagged, patients_by_outcome
+from fedward.reports import survival
+from fedward.reports.tested import COARSE, COUNTS, FINE, UNIT, Tested
 from fedward.samples import Samples
-from fedward.study.schema import Study
+from fedward.study.schema import Study, VerticalStudy
 from fedward.training.block import Block
 from fedward.training.fusion import FusionAttention, corrupt
 
-COHORT = ("patients", "samples", "events")
-# Scores closer than this many logits count as tied.
-RESOLUTION = 1 / 512
-# The histogram covers this many logits on each side of the threshold.
-_RANGE = 12
-_BINS = int(2 * _RANGE / RESOLUTION)
-# Totals that are not whole numbers are sent as multiples of this.
-_UNIT = 1 / 128
+# The sums of the C-index are sent as whole numbers, and then what is left as multiples of this.
+_FRACTION = 2.0**-20
 
 
 class View(NamedTuple):
@@ -38,9 +30,21 @@ class View(NamedTuple):
     averaged: bool = False
 
 
+class Horizon(NamedTuple):
+    days: int
+
+
+class Group(NamedTuple):
+    by: str
+    group: str
+
+
+Part = View | Horizon | Group
+
+
 def views(study: Study) -> list[View]:
     """The first is the test set as it is."""
-    if not (names := tuple(study.modalities)):
+    if not (names := tuple(_fused(study))):
         return [View(())]
     sizes = range(len(names), 0, -1) if len(names) <= 4 else (len(names), len(names) - 1, 1)
     masked = [View(kept) for size in sizes for kept in itertools.combinations(names, size)]
@@ -48,76 +52,97 @@ def views(study: Study) -> list[View]:
     return [*masked, View(names, averaged=True), *spoiled]
 
 
+def parts(study: Study) -> list[Part]:
+    """Views and subgroups are judged by the last horizon."""
+    groups = [Group(name, level) for name, levels in study.subgroup_levels().items() for level in levels]
+    return [*views(study), *map(Horizon, study.horizons[:-1]), *groups]
+
+
 @dataclass(frozen=True)
 class Results:
-    scores: dict[View, Scores]
+    study: Study
+    tested: dict[Part, Tested]
+    training: np.ndarray  # COUNTS
     attention: np.ndarray  # [views, modalities]: the sum over samples
-    cohort: np.ndarray  # [training and test, COHORT]
-    replicates: np.ndarray  # bootstrap.POOLED
-    pairs: np.ndarray  # bootstrap.PAIRS
-    patients: np.ndarray  # [views, without and with the event]
-    rarer: np.ndarray  # the samples and the patients with a site's rarer outcome
-    threshold: float  # an edge of the histogram, so that pooling flags the same samples
+    concordance: np.ndarray  # survival.concordance_sums
 
     @property
-    def whole(self) -> Scores:
-        return next(iter(self.scores.values()))
+    def whole(self) -> Tested:
+        return next(iter(self.tested.values()))
 
     @classmethod
     def of(
         cls, study: Study, model: Block, intercept: float, train: Samples, test: Samples, *, seed: int | None = None
     ) -> Self:
         """Results that are to be pooled need a secret `seed` for their replicates."""
-        scores, attention, patients = {}, [], []
-        for view in views(study):
-            shown = show(view, list(study.modalities), test)
-            scorer = model
-            if isinstance(model, FusionAttention):
-                scorer = FusionAttention(len(study.modalities), model.settings) if view.averaged else model
-                attention.append(scorer.weights_by_modality(shown.rows).sum(axis=0))
-            scores[view] = Scores(shown.label, scorer.logits(shown) + intercept, np.ones(len(shown)))
-            patients.append(patients_by_outcome(shown.label, shown.patients()))
-        cohort = [[part.keys["patient_id"].nunique(), len(part), part.label.sum()] for part in (train, test)]
-        replicates, pairs = np.zeros(bootstrap.POOLED), np.zeros(bootstrap.PAIRS)
-        if seed is not None:
-            replicates = bootstrap.band_replicates(scores[views(study)[0]], test.patients(), study.event_rate, seed)
-            pairs = bootstrap.pair_replicates(scores[views(study)[0]], test.patients(), seed)
-        weights = np.reshape(attention, (len(scores), len(study.modalities)))
-        rarer = np.array([np.bincount(test.label, minlength=2).min(), patients[0].min()])
-        return cls(scores, weights, np.array(cohort), replicates, pairs, np.array(patients), rarer, study.flag_from())
+        tested, attention, logits = {}, [], model.logits(test) + intercept
+        last, rate, whole = max(study.horizons, default=None), study.event_rate, views(study)[0]
+        for part in parts(study):
+            if isinstance(part, Horizon):
+                tested[part] = Tested.of(test, logits, part.days, rate, seed)
+            elif isinstance(part, Group):
+                chosen = _in_group(study, part, test)
+                tested[part] = Tested.of(test.take(chosen), logits[chosen], last, rate, seed)
+            else:
+                shown, scorer = show(part, _fused(study), test), model
+                if isinstance(model, FusionAttention):
+                    scorer = FusionAttention(len(study.modalities), model.settings) if part.averaged else model
+                    attention.append(scorer.weights_by_modality(shown.rows).sum(axis=0))
+                own = logits if part == whole else scorer.logits(shown) + intercept
+                tested[part] = Tested.of(shown, own, last, rate, seed if part == whole else None)
+        concordance = np.zeros(survival.CONCORDANCE_SUMS)
+        if test.follow_up is not None:
+            concordance = survival.concordance_sums(test.follow_up, logits, test.patients())
+        training = np.array([train.keys["patient_id"].nunique(), len(train), train.label.sum()])
+        weights = np.reshape(attention, (len(views(study)), len(_fused(study))))
+        return cls(study, tested, training, weights, concordance)
 
     def pack(self) -> np.ndarray:
-        histograms = []
-        for label, logits, count in self.scores.values():
-            cell = ((np.nan_to_num(logits) - logit(self.threshold) + _RANGE) / RESOLUTION).clip(0, _BINS - 1)
-            cell = np.where(flagged(expit(logits), self.threshold), cell.clip(min=_BINS // 2), cell).astype(int)
-            histograms.append(np.bincount(cell + _BINS * label.astype(int), count, 2 * _BINS))
-        totals = self.attention / _UNIT, self.cohort, self.replicates, self.pairs / _UNIT, self.patients, self.rarer
-        return np.concatenate([*histograms, *(total.ravel() for total in totals)])
+        threshold, unit = self.study.flag_from(), _unit(self.study)
+        packed = [tested.pack(threshold, _resolution(part), unit) for part, tested in self.tested.items()]
+        fraction, whole = np.modf(self.concordance)
+        return np.concatenate([*packed, self.training, self.attention.ravel() / UNIT, whole, fraction / _FRACTION])
 
     @staticmethod
     def packed_length(study: Study) -> int:
-        return sum(map(math.prod, _shapes(study)))
+        return sum(_lengths(study))
 
     @classmethod
     def unpack(cls, study: Study, vector: np.ndarray) -> Self:
-        shapes = _shapes(study)
-        parts = np.split(vector, np.cumsum([math.prod(shape) for shape in shapes[:-1]]))
-        histograms, attention, cohort, replicates, pairs, patients, rarer = map(np.reshape, parts, shapes)
-        scores, lowest = {}, logit(study.flag_from()) - _RANGE
-        for view, histogram in zip(views(study), histograms, strict=True):
-            label, cell = np.nonzero(histogram > 0)
-            scores[view] = Scores(label, lowest + (cell + 0.5) * RESOLUTION, histogram[label, cell])
-        return cls(scores, attention * _UNIT, cohort, replicates, pairs * _UNIT, patients, rarer, study.flag_from())
+        *packed, training, attention, whole, fraction = np.split(vector, np.cumsum(_lengths(study)[:-1]))
+        tested = {
+            part: Tested.unpack(own, study.flag_from(), _resolution(part), _unit(study))
+            for part, own in zip(parts(study), packed, strict=True)
+        }
+        weights = attention.reshape(len(views(study)), len(_fused(study))) * UNIT
+        return cls(study, tested, training, weights, whole + fraction * _FRACTION)
 
 
-def _shapes(study: Study) -> list[tuple[int, ...]]:
-    count = len(views(study))
-    totals = [(count, len(study.modalities)), (2, len(COHORT)), bootstrap.POOLED, bootstrap.PAIRS, (count, 2), (2,)]
-    return [(count, 2, _BINS), *totals]
+def _fused(study: Study) -> list[str]:
+    return list(study.modalities) if isinstance(study, VerticalStudy) else []
 
 
-def show(view: View, modalities: list[str], samples: Samples) -> Samples:
+def _in_group(study: Study, group: Group, samples: Samples) -> np.ndarray:
+    levels = study.subgroup_levels()
+    if samples.subgroups is None:
+        return np.full(len(samples), group.group == levels[group.by][-1])
+    return samples.subgroups[:, list(levels).index(group.by)] == levels[group.by].index(group.group)
+
+
+def _resolution(part: Part) -> float:
+    return COARSE if isinstance(part, Group) else FINE
+
+
+def _unit(study: Study) -> float:
+    return UNIT if study.horizons else 1
+
+
+def _lengths(study: Study) -> list[int]:
+    totals = [len(COUNTS), len(views(study)) * len(_fused(study)), *[survival.CONCORDANCE_SUMS] * 2]
+    return [Tested.packed_length(_resolution(part)) for part in parts(study)] + totals
+
+
+def show(view: View, modalities: Sequence[str], samples: Samples) -> Samples:
     if not modalities or (view.kept == tuple(modalities) and not view.corrupted):
         return samples
     rows = samples.rows * np.isin(modalities, view.kept)[:, None]

@@ -13,15 +13,15 @@ import pandas as pd
 from scipy.special import expit, log_expit
 
 from fedward.files import write_atomic
-from fedward.reports import bootstrap, leakage
+from fedward.reports import leakage, own_model
 from fedward.reports.exact import Results, View, show
-from fedward.reports.metrics import NAMES, Scores, measure, patients_by_outcome
+from fedward.reports.metrics import NAMES
 from fedward.reports.plots import DENSITY_EDGES
-from fedward.reports.report import SITE_SUMMARY, page_of, ranked
-from fedward.reports.summary import summarise
+from fedward.reports.report import SITE_SUMMARY, ranked, write_page
+from fedward.reports.summary import of_subgroup, summarise
+from fedward.reports.tested import Tested
 from fedward.samples import Samples
-from fedward.study.cohort import Cohort
-from fedward.study.schema import VerticalStudy
+from fedward.study.schema import HorizontalStudy, VerticalStudy
 from fedward.training.fusion import EVIDENCE, evidence
 from fedward.training.trained import Model
 
@@ -29,31 +29,43 @@ Figures = dict[str, Any]
 
 _SAMPLES_A_PATIENT = {"1": (1, 1), "2 to 3": (2, 3), "4 to 7": (4, 7), "8 or more": (8, np.inf)}
 _MOST_DENSITIES = 24
+_POOLED_RESULTS = ("test", "noised_test", "cohort", "views", "subgroups", "test_by_site")
 
 
-def describe(model: Model, train: Samples, test: Samples) -> Figures:
-    """How the model does on `test`. `train` gives counts and a loss, and may be empty."""
-    results = Results.of(model.study, model.last, model.intercept, train, test)
-    found, scores, patient = summarise(model.study, results, model.threshold), results.whole, test.patients()
-    if found["test"]["auroc"] is not None:
-        found["test"] |= bootstrap.intervals(scores, patient, model.threshold)
-    if len(train):
-        found["loss"] = {"training": _loss(train.label, model.last.logits(train) + model.intercept)}
+def describe(model: Model, samples: Samples, tested: np.ndarray) -> Figures:
+    """How the model does on the `tested` samples. The others trained it."""
+    study, train, test = model.study, samples.take(~tested), samples.take(tested)
+    results = Results.of(study, model.last, model.intercept, train, test)
+    found, logits = summarise(study, results, model.threshold, model.baseline), _logits(model, samples)
+    if not study.horizons:
+        sides = {"training": ~tested, "test": tested}
+        found["loss"] = {name: _loss(samples.label[own], logits[own]) for name, own in sides.items() if own.any()}
     if len(test):
-        found["confidence"] = _confidence(scores.logit)
-        found["loss"] = found.get("loss", {}) | {"test": _loss(scores.label, scores.logit)}
-        found["samples_per_patient"] = np.bincount(np.bincount(patient))[1:].tolist()
-        found["subgroups"] = [
-            {"by": by, "group": group} | _subgroup(scores, patient, chosen, model.threshold)
-            for by, group, chosen in _subgroups(model, test)
-            if chosen.any()
+        found["confidence"] = _confidence(logits[tested])
+        if (each := np.bincount(test.patients())).max() > 1:
+            found["samples_per_patient"] = np.bincount(each)[1:].tolist()
+        found["subgroups"] = found.get("subgroups", []) + [
+            {"by": by, "group": group} | of_subgroup(study, _tested(model, test.take(own)), model.threshold)
+            for by, group, own in _subgroups(model, test)
+            if own.any() and by not in study.subgroups
         ]
         found["densities"] = _densities(model, test)
-    if model.study.modalities:
-        rows, label = np.concatenate([train.rows, test.rows]), np.concatenate([train.label, test.label])
-        patient = pd.factorize(pd.concat([train.keys, test.keys])["patient_id"])[0]
-        found["leakage"] = list(leakage.signs(list(model.study.modalities), rows, label, patient))
+    if isinstance(study, VerticalStudy):
+        found["leakage"] = list(leakage.signs(list(study.modalities), samples.rows, samples.label, samples.patients()))
+    elif len(samples):
+        found["own_model"] = _beside_own_model(study, samples, logits, tested, found["test"])
     return found
+
+
+def _beside_own_model(
+    study: HorizontalStudy, samples: Samples, logits: np.ndarray, tested: np.ndarray, test: Figures
+) -> Figures:
+    """With no test patients, the shared model is judged on those that trained it."""
+    found = own_model.compare(study, samples, logits, tested if tested.any() else ~tested)
+    for row, key in {"ranking": "c_index" if study.horizons else "auroc", "brier": "brier"}.items():
+        if found.get(row) and f"{key}_interval" in test:  # so that the page has one interval for one figure
+            found[row]["shared_interval"] = test[f"{key}_interval"]
+    return found | {"held_out": bool(tested.any())}
 
 
 def write_site_report(
@@ -67,6 +79,7 @@ def write_site_report(
     shared: pd.DataFrame | None = None,
     ledger: Figures | None = None,
     matches: list[Figures] | None = None,
+    clinic: Figures | None = None,
 ) -> None:
     """A site's own report.html and site.json, from its samples of each block and the coordinator's summary.
 
@@ -75,16 +88,16 @@ def write_site_report(
     `matches`: for each `site` and `modality`, the `patients` shared, their samples `assigned`, and those `usable`.
     """
     found: Figures = {"site": site, "threshold": model.threshold, "closeness": closeness, "encoders": {}}
-    found |= {"ledger": ledger, "matches": matches}
+    found |= {"ledger": ledger, "matches": matches, "clinic": clinic}
     for block, samples in held.items():
         test = samples.keys["test"].to_numpy(bool)
         if model.blocks[block] is model.last:
-            parts = [samples.take((test == side) & (samples.label >= 0)) for side in (False, True)]
-            found |= describe(model, *parts)
+            samples, test = samples.take(samples.label >= 0), test[samples.label >= 0]
+            found |= describe(model, samples, test)
             loss = found.get("loss", {}).get("test")
             found["standing"] = _standing(site, found["cohort"]["test"], found["test"], loss, found.get("confidence"))
             if shared is not None:
-                found["by_site"] = ranked([found["standing"], *_partners(model, parts[1], shared)])
+                found["by_site"] = ranked([found["standing"], *_partners(model, samples.take(test), shared)])
         elif len(samples):
             rows = evidence(model.blocks[block], samples)
             found["encoders"][block] = {
@@ -95,14 +108,13 @@ def write_site_report(
                 "logits": _density(rows[:, 1]),
             }
     write_atomic(folder / SITE_SUMMARY, json.dumps(found, indent=1, allow_nan=False), secret=True)
-    public = {key: value for key, value in pooled.items() if key not in ("test", "noised_test", "cohort", "views")}
-    page = page_of(model.study, public | {"local": True, "pooled_test": pooled["test"]} | found)
-    write_atomic(folder / "report.html", page, secret=True)
+    public = {key: value for key, value in pooled.items() if key not in _POOLED_RESULTS}
+    write_page(folder, model.study, public | {"local": True, "pooled_test": pooled["test"]} | found, model)
 
 
 def _standing(site: str, counts: Figures, test: Figures, loss: float | None, confidence: Figures | None) -> Figures:
     """A site's row in the table of sites."""
-    metrics = {key: test[key] for key in (*NAMES, "auroc_interval") if key in test}
+    metrics = {key: test[key] for key in (*NAMES, "auroc_interval", "c_index", "c_index_interval") if key in test}
     return {"site": site} | counts | metrics | {"loss": loss, "confidence": confidence}
 
 
@@ -112,14 +124,19 @@ def _partners(model: Model, test: Samples, shared: pd.DataFrame) -> Iterator[Fig
         held = test.keys["patient_id"].isin(own["patient_id"]).to_numpy()
         part = show(View((block,)), list(model.blocks)[:-1], test.take(held))
         if len(part):
-            logits, patient = model.last.logits(part) + model.intercept, part.patients()
-            scores = Scores(part.label, logits, np.ones(len(part)))
-            measured, loss = _measured(scores, patient, model.threshold), _loss(part.label, logits)
-            yield _standing(f"{site}: {block}", _counts(part.label, patient), measured, loss, _confidence(logits))
+            logits, tested = _logits(model, part), _tested(model, part)
+            measured = tested.figures(model.threshold, model.study.event_rate, few=True)
+            loss = None if model.study.horizons else _loss(part.label, logits)
+            yield _standing(f"{site}: {block}", tested.counted(), measured, loss, _confidence(logits))
 
 
-def _counts(label: np.ndarray, patient: np.ndarray) -> Figures:
-    return {"patients": int(patient.max()) + 1, "samples": len(label), "events": int(label.sum())}
+def _logits(model: Model, samples: Samples) -> np.ndarray:
+    return model.last.logits(samples) + model.intercept
+
+
+def _tested(model: Model, samples: Samples) -> Tested:
+    study = model.study
+    return Tested.of(samples, _logits(model, samples), max(study.horizons, default=None), study.event_rate)
 
 
 def _loss(label: np.ndarray, logits: np.ndarray) -> float:
@@ -131,55 +148,48 @@ def _confidence(logits: np.ndarray) -> dict[str, float]:
     return {"mean": float(likelier.mean()), "deviation": float(likelier.std())}
 
 
-def _subgroup(scores: Scores, patient: np.ndarray, chosen: np.ndarray, threshold: float) -> Figures:
-    part = Scores(*(values[chosen] for values in scores))
-    numbered = pd.factorize(patient[chosen])[0]
-    found = _counts(part.label, numbered) | {"mean_risk": float(expit(part.logit).mean())}
-    if found["patients"] < bootstrap.FEWEST_PATIENTS:
-        return found
-    return found | _measured(part, numbered, threshold)
-
-
-def _measured(scores: Scores, patient: np.ndarray, threshold: float) -> Figures:
-    found = measure(scores, threshold, patients_by_outcome(scores.label, patient))
-    if found["auroc"] is None:
-        return found
-    return found | bootstrap.intervals(scores, patient, threshold, few=True)
-
-
 def _subgroups(model: Model, test: Samples) -> Iterator[tuple[str, str, np.ndarray]]:
     """What a group is chosen by, its name, and its samples."""
     study, patient = model.study, test.patients()
-    if isinstance(study, VerticalStudy):
-        for name, rows in zip(study.modalities, test.rows.swapaxes(0, 1), strict=True):
-            yield name, "present", rows[:, 0] > 0
-            yield name, "missing", rows[:, 0] == 0
-    else:
+    if isinstance(study, HorizontalStudy) and study.features:
         yield from _by_feature(study, _index_visits(test))
-    own = np.bincount(patient)[patient]
-    for name, (least, most) in _SAMPLES_A_PATIENT.items():
-        yield f"{'samples' if test.window is None else 'windows'} a patient", name, (least <= own) & (own <= most)
+    else:
+        flags = test.rows[..., 0] if study.kind == "vertical" else test.rows[:, -len(study.modalities) :]
+        for name, present in zip(study.modalities, flags.T > 0, strict=True):
+            if not present.all() or study.kind == "vertical":
+                yield name, "present", present
+                yield name, "missing", ~present
+    if (own := np.bincount(patient)[patient]).max() > 1:
+        for name, (least, most) in _SAMPLES_A_PATIENT.items():
+            yield f"{'samples' if test.window is None else 'windows'} a patient", name, (least <= own) & (own <= most)
 
 
-def _by_feature(study: Cohort, visits: np.ndarray) -> Iterator[tuple[str, str, np.ndarray]]:
+def _by_feature(study: HorizontalStudy, visits: np.ndarray) -> Iterator[tuple[str, str, np.ndarray]]:
     """An input is 0 at the study's centre and where it is unknown, so its sign gives its group."""
-    columns = iter(visits.T)
+    columns = dict(zip((column.name for column in study.inputs()), visits.T, strict=True))
     for name, feature in study.features.items():
+        known = columns[f"{name} missing"] == 0 if feature.indicate_missing else np.ones(len(visits), bool)
+        or_unknown = "" if feature.indicate_missing else " or unknown"
         if feature.kind == "category":
-            yield from [(name, level, next(columns) > 0) for level in feature.levels]
-            continue
-        column = next(columns)
-        if feature.kind == "binary":
+            own = [columns[f"{name}={level}"] > 0 for level in feature.levels]
+            yield from [(name, level, chosen) for level, chosen in zip(feature.levels, own, strict=True)]
+            known = np.any(own, axis=0)
+        elif feature.kind == "binary":
             no, yes = feature.levels or ("no", "yes")
-            yield name, no, column < 0 if feature.centre else column == 0
-            yield name, yes, column > 0
-        elif not feature.derive and getattr(study, "standardise", "") == "site":
-            yield name, "below the local mean", column < 0
-            yield name, "at or above the local mean", column >= 0
-        elif not feature.derive:
-            yield name, f"below {feature.centre:g}", column < 0
-            yield name, f"{feature.centre:g} or unknown", column == 0
-            yield name, f"above {feature.centre:g}", column > 0
+            if feature.centre:
+                known, or_unknown = columns[name] != 0, ""
+            yield name, no + or_unknown, known & (columns[name] <= 0)
+            yield name, yes, columns[name] > 0
+        elif feature.derive:
+            continue
+        elif study.standardise == "site":
+            yield name, "below the local mean", columns[name] < 0
+            yield name, "at or above the local mean", columns[name] >= 0
+        else:
+            yield name, f"below {feature.centre:g}", columns[name] < 0
+            yield name, f"{feature.centre:g}{or_unknown}", known & (columns[name] == 0)
+            yield name, f"above {feature.centre:g}", columns[name] > 0
+        yield name, "unknown", ~known
 
 
 def _index_visits(samples: Samples) -> np.ndarray:
@@ -192,6 +202,8 @@ def _densities(model: Model, test: Samples) -> dict[str, list[list[float]]]:
     if isinstance(model.study, VerticalStudy):
         logits = np.where(test.rows[..., 0] > 0, test.rows[..., 1], np.nan)
         columns = dict(zip(model.study.modalities, logits.T, strict=True))
+    elif model.study.modalities:
+        return {}
     else:
         inputs = zip(model.study.inputs(), _index_visits(test).T, strict=True)
         columns = {column.name: values for column, values in inputs if column.continuous}

@@ -3,11 +3,12 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import expit
+from scipy.special import expit, logit
 
 NAMES = {
     "auroc": "AUROC",
     "auprc": "AUPRC",
+    "sensitivity_at_90": "Sensitivity at 90% specificity",
     "sensitivity": "Sensitivity",
     "specificity": "Specificity",
     "precision": "Precision",
@@ -17,6 +18,10 @@ NAMES = {
     "f1": "F1",
     "mcc": "Matthews correlation",
     "brier": "Brier score",
+    "event_rate": "Observed event rate",
+    "mean_risk": "Mean predicted risk",
+    "observed_expected": "Observed over expected events",
+    "calibration_slope": "Calibration slope",
     "ece": "Expected calibration error",
 }
 ONE_OUTCOME = "the test set does not have both outcomes"
@@ -27,9 +32,12 @@ FEWEST_PATIENTS_AN_OUTCOME = 3
 _CALIBRATION_BINS = 10
 _CURVE_POINTS = 200
 _RISK_BINS = 25
+_NEWTON_STEPS = 25
 
 
 class Scores(NamedTuple):
+    """`count` is how many samples a row stands for. Under censoring it need not be whole."""
+
     label: np.ndarray
     logit: np.ndarray
     count: np.ndarray  # type: ignore[assignment]
@@ -68,12 +76,20 @@ def of_tallies(risk: np.ndarray, counts: np.ndarray, threshold: float) -> dict[s
     """Each metric for each tally of `counts`, [..., 2, risks]. NaN where it is not defined."""
     without, events, total = counts[..., 0, :], counts[..., 1, :], counts.sum(axis=(-2, -1))
     false, true = _at_or_above(counts)
-    _, predicted, observed = _calibration(risk, counts)
+    band = np.minimum(risk * _CALIBRATION_BINS, _CALIBRATION_BINS - 1).astype(int)
+    _, predicted, observed = _by_group(risk, counts, band)
+    # Of the samples at each risk, the part that can be flagged before a tenth of those without the event are.
+    reached = ((0.1 * false[..., :1] - (false - without) + 1e-9) / np.maximum(without, 1e-12)).clip(0, 1)
     return {
         "auroc": auroc(counts),
         "auprc": _ratio((events * np.nan_to_num(_ratio(true, true + false))).sum(-1), events.sum(-1)),
+        "sensitivity_at_90": _ratio((events * reached).sum(-1), events.sum(-1)),
         **of_confusion(**confusion(counts, flagged(risk, threshold))),
         "brier": _ratio(without @ risk**2 + events @ (1 - risk) ** 2, total),
+        "event_rate": _ratio(observed.sum(-1), total),
+        "mean_risk": _ratio(predicted.sum(-1), total),
+        "observed_expected": _ratio(observed.sum(-1), predicted.sum(-1)),
+        "calibration_slope": _slope(risk, counts),
         "ece": _ratio(np.abs(predicted - observed).sum(-1), total),
     }
 
@@ -113,10 +129,10 @@ def widened(
     """`NAME_interval` for each metric, by `at_least_exact`. `cells` is the confusion matrix, counted in patients."""
     tp, fp, fn, tn = (float(cells[name]) for name in ("tp", "fp", "fn", "tn"))
     trials = {"sensitivity": tp + fn, "specificity": tn + fp, "precision": tp + fp, "npv": tn + fn}
-    trials["accuracy"] = tp + fp + fn + tn
+    trials["accuracy"] = trials["event_rate"] = tp + fp + fn + tn
     found = {}
     for name, interval in intervals.items():
-        if name not in ("brier", "ece"):
+        if name not in ("brier", "ece", "mean_risk", "observed_expected", "calibration_slope"):
             count = trials.get(name, min(tp + fn, tn + fp))
             interval = at_least_exact(interval, float(values[name]), count, least=-1 if name == "mcc" else 0)
         found[f"{name}_interval"] = interval
@@ -130,14 +146,31 @@ def at_least_exact(interval: list[float], value: float, trials: float, *, least:
     return [min(interval[0], value - part * (value - least)), max(interval[1], value + part * (1 - value))]
 
 
+def wilson(rate: np.ndarray, trials: np.ndarray) -> np.ndarray:
+    """The ends of the 95% interval of a proportion (Wilson 1927)."""
+    pull = 1.96**2 / trials
+    reach = np.sqrt(pull * rate * (1 - rate) + pull**2 / 4)
+    return (np.array([rate + pull / 2 - reach, rate + pull / 2 + reach]) / (1 + pull)).clip(0, 1)
+
+
+def calibration(scores: Scores, design_effect: float) -> dict[str, list[float]]:
+    """By tenths of the samples, from the lowest risks up. Equal risks stay together, which can leave fewer groups."""
+    risk, counts = tally(scores)
+    at = counts.sum(axis=0)
+    tenth = ((at.cumsum() - at / 2) / at.sum() * _CALIBRATION_BINS).astype(int).clip(max=_CALIBRATION_BINS - 1)
+    sums = np.array(_by_group(risk, counts, tenth))
+    total, predicted, observed = sums[:, sums[0] > 0]
+    low, high = wilson(observed / total, total / design_effect)
+    found = {"predicted": predicted / total, "observed": observed / total, "low": low, "high": high, "count": total}
+    return {key: part.round(4).tolist() for key, part in found.items()}
+
+
 def curves(scores: Scores) -> dict[str, Any]:
     if len(set(scores.label)) < 2:
         return {}
     risk, counts = tally(scores)
     false, true = _at_or_above(counts)
     kept = np.unique(np.linspace(0, len(risk) - 1, _CURVE_POINTS).round().astype(int))[::-1]
-    total, predicted, observed = _calibration(risk, counts)
-    used = total > 0
     cuts = np.arange(1, 100) / 100
     first = np.searchsorted(risk, cuts)
     gain, harm = np.append(true, 0)[first], np.append(false, 0)[first]
@@ -145,16 +178,10 @@ def curves(scores: Scores) -> dict[str, Any]:
     found = {
         "roc": {"fpr": np.append(0, false[kept] / false[0]), "tpr": np.append(0, true[kept] / true[0])},
         "precision_recall": {"recall": true[kept] / true[0], "precision": (true / (true + false))[kept]},
-        "calibration": {
-            "predicted": predicted[used] / total[used],
-            "observed": observed[used] / total[used],
-            "count": total[used],
-        },
         "decision": {"threshold": cuts, "net_benefit": (gain - harm * cuts / (1 - cuts)) / counts.sum()},
         "risks": {"edges": edges, "counts": np.array([np.histogram(risk, edges, weights=row)[0] for row in counts])},
     }
-    rounded = {name: {key: part.round(4).tolist() for key, part in curve.items()} for name, curve in found.items()}
-    return rounded | {"event_rate": float(true[0] / counts.sum())}
+    return {name: {key: part.round(4).tolist() for key, part in curve.items()} for name, curve in found.items()}
 
 
 def defined(value: Any) -> float | None:
@@ -166,11 +193,30 @@ def _at_or_above(counts: np.ndarray) -> np.ndarray:
     return np.moveaxis(counts[..., ::-1].cumsum(-1)[..., ::-1], -2, 0)
 
 
-def _calibration(risk: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Samples, expected events and events in each tenth of risk."""
-    band = np.eye(_CALIBRATION_BINS)[np.minimum(risk * _CALIBRATION_BINS, _CALIBRATION_BINS - 1).astype(int)]
-    total = counts.sum(-2)
-    return total @ band, (total * risk) @ band, counts[..., 1, :] @ band
+def _by_group(risk: np.ndarray, counts: np.ndarray, group: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Samples, expected events and events in each of ten groups."""
+    member, total = np.eye(_CALIBRATION_BINS)[group], counts.sum(-2)
+    return total @ member, (total * risk) @ member, counts[..., 1, :] @ member
+
+
+def _slope(risk: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Of a logistic regression of the label on the logit, for every tally at once. NaN where it has no finite fit."""
+    total, events = counts.sum(-2), counts[..., 1, :]
+    logits = logit(risk.clip(1e-12, 1 - 1e-12))
+    powers = (logits - logits.mean())[:, None] ** np.arange(3)
+    level = logit((events.sum(-1) + 0.5) / (total.sum(-1) + 1))
+    slope = np.zeros_like(level)
+    for _ in range(_NEWTON_STEPS):
+        fitted = expit(level[..., None] + slope[..., None] * powers[:, 1])
+        expected = total * fitted
+        g0, g1 = np.moveaxis((events - expected) @ powers[:, :2], -1, 0)
+        h0, h1, h2 = np.moveaxis(expected * (1 - fitted) @ powers, -1, 0)
+        determinant = np.where(h0 * h2 - h1**2 > 1e-9 * h0 * h2, h0 * h2 - h1**2, np.nan)
+        step = (h0 * g1 - h1 * g0) / determinant
+        level, slope = level + (h2 * g0 - h1 * g1) / determinant, slope + step
+        if not (np.abs(step) > 1e-3).any():
+            break
+    return np.where(np.abs(step) <= 1e-3, slope, np.nan)
 
 
 def _ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:

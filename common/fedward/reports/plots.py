@@ -15,19 +15,22 @@ _UNIT = (-0.02, 1.02)
 _WIDE = 8.6
 
 
-def plots_of(summary: dict[str, Any]) -> dict[str, str]:
-    """Every plot that the summary has figures for."""
-    test, local = summary.get("test", {}), summary.get("local")
+def plots_of(summary: dict[str, Any], tests: dict[str, dict[str, Any]]) -> dict[str, str]:
+    """Every plot that the summary has figures for. A noised curve is drawn only if it has its band."""
+    test, exact, local = summary.get("test", {}), tests.get("exact", {}), summary.get("local")
     square: dict[str, tuple[Any, Any]] = {
-        "roc": (_roc, "roc" in test and test),
-        "precision_recall": (_precision_recall, "precision_recall" in test and test),
-        "calibration": (_calibration, ("calibration" in test or "bands" in test) and test),
-        "decision": (_decision, "decision" in test and test),
-        "risks": (_risks, "risks" in test and summary),
+        "exact precision_recall": (_precision_recall, "precision_recall" in exact and exact),
+        "exact decision": (_decision, "decision" in exact and exact),
+        "exact risks": (_risks, "risks" in exact and summary),
         "samples_per_patient": (_samples_per_patient, summary.get("samples_per_patient")),
         "convergence": (_convergence, summary.get("convergence")),
         "budget": (_budget, not local and summary.get("epsilon_by_round") and summary),
     }
+    for name, own in tests.items():
+        square[f"{name} roc"] = _roc, own.get("roc") and (own["exact"] or "low" in own["roc"]) and own
+        for row in own.get("by_horizon") or [own]:
+            day = f"-{row['horizon']}" if "horizon" in row else ""
+            square[f"{name}-calibration{day}"] = _calibration, row.get("calibration")
     found = {name: plot(draw, values, fit=False) for name, (draw, values) in square.items() if values}
     logits = {name: [encoder["logits"]] for name, encoder in summary.get("encoders", {}).items()}
     if rows := summary.get("densities") or logits:
@@ -39,9 +42,14 @@ def plots_of(summary: dict[str, Any]) -> dict[str, str]:
 
 def _roc(axes: Axes, test: dict[str, Any]) -> None:
     axes.plot([0, 1], [0, 1], **_GUIDE)
-    axes.plot(test["roc"]["fpr"], test["roc"]["tpr"], "-" if test["exact"] else ".-", color=COLOURS[0])
-    if "sensitivity" in test:
-        axes.plot(1 - test["specificity"], test["sensitivity"], "o", color=COLOURS[1])
+    curve = test["roc"]
+    if test["exact"]:
+        axes.plot(curve["fpr"], curve["tpr"], color=COLOURS[0])
+    else:
+        axes.fill_between(curve["fpr"], curve["low"], curve["high"], color=COLOURS[0], alpha=0.3, linewidth=0)
+    if "sensitivity_interval" in test and "specificity_interval" in test:
+        axes.vlines(1 - test["specificity"], *test["sensitivity_interval"], color=COLOURS[1])
+        axes.hlines(test["sensitivity"], *np.subtract(1, test["specificity_interval"]), color=COLOURS[1])
     axes.set(xlabel="1 - specificity", ylabel="Sensitivity", xlim=_UNIT, ylim=_UNIT)
 
 
@@ -51,15 +59,15 @@ def _precision_recall(axes: Axes, test: dict[str, Any]) -> None:
     axes.set(xlabel="Recall (sensitivity)", ylabel="Precision", xlim=_UNIT, ylim=_UNIT)
 
 
-def _calibration(axes: Axes, test: dict[str, Any]) -> None:
+def _calibration(axes: Axes, curve: dict[str, Any]) -> None:
+    predicted, observed, low, high = (
+        np.array(curve.get(key, curve["observed"]), float) for key in ("predicted", "observed", "low", "high")
+    )
     axes.plot([0, 1], [0, 1], **_GUIDE)
-    if curve := test.get("calibration"):
-        areas = [10 + 150 * count / max(curve["count"]) for count in curve["count"]]
-        axes.scatter(curve["predicted"], curve["observed"], areas, color=COLOURS[0], clip_on=False)
-    for band in test.get("bands", ()):
-        if band["observed"] is not None:
-            axes.hlines(band["observed"], band["from"], band["to"], color=COLOURS[0], linewidth=3)
-    axes.set(xlabel="Predicted risk", ylabel="Observed rate", xlim=_UNIT, ylim=_UNIT)
+    axes.vlines(predicted, low, high, color=COLOURS[0])
+    axes.plot(predicted, observed, "o", color=COLOURS[0], markersize=4)
+    limits = np.multiply(_UNIT, min(1.05 * np.nanmax([*predicted, *high, 0.05]), 1))
+    axes.set(xlabel="Predicted risk", ylabel="Observed rate", xlim=limits, ylim=limits)
 
 
 def _decision(axes: Axes, test: dict[str, Any]) -> None:

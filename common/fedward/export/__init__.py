@@ -1,0 +1,1 @@
+"""A finished model for other software: one ONNX file."""
