@@ -15,7 +15,7 @@ from fedward.privacy import statistics
 from fedward.privacy.plan import BINS, PROFILE, make_plan
 from fedward.privacy.queries import Public
 from fedward.privacy.queries.bins import Bins, band_edges
-from fedward.reports import bootstrap, local, metrics, noised
+from fedward.reports import bootstrap, metrics, noised
 from fedward.reports.exact import Results
 from fedward.reports.metrics import Scores
 from fedward.reports.report import by_site
@@ -184,8 +184,6 @@ def test_no_auroc_rests_on_one_patient_without_the_event(without):
     site = scored(label + np.linspace(0, 1, len(label)), label, patient)
     test = pooled(site)
     assert test["auroc"] is None and "pooled_auroc" not in test and test["note"] == metrics.FEW_OUTCOMES
-    row = local._subgroup(Scores(label, site.rows, np.ones(len(label))), patient, np.ones(len(label), bool), 0.2)
-    assert row.get("auroc") is None
 
 
 def test_the_label_site_and_evaluate_flag_a_modality_that_gives_the_label_away(tmp_path):

@@ -20,7 +20,7 @@ from fedward.study.mapping import Mapping
 from fedward.study.schema import VerticalStudy
 from fedward.training.evidence import decode, encode
 from fedward.training.fusion import FusionAttention, evidence, evidence_width
-from fedward.training.trained import NOT_CALIBRATED, BaseRate, Model
+from fedward.training.trained import NOT_CALIBRATED, NOT_PRIVATE, BaseRate, Model
 
 
 def read_inputs(model: Model, data: Path, mapping: Mapping, *, labelled: bool) -> Inputs:
@@ -78,6 +78,8 @@ def offset(model: Model, prevalence: float | None) -> float:
 def cautions(model: Model, prevalence: float | None) -> list[str]:
     """What a reader of the risks must know about their level."""
     found = [NOT_CALIBRATED] if model.calibrated is False else []
+    if model.stays_local:
+        found.append(NOT_PRIVATE)
     if prevalence is not None:
         rate, low, high = _base_rate(model)
         least, most = expit(logit(prevalence) + logit([low, high]) - logit(rate))
@@ -112,7 +114,7 @@ def evaluate(model: Model, inputs: Inputs) -> dict[str, Any]:
     samples = inputs.samples
     if not len(samples):
         raise FedwardError("No labelled sample has usable input, so there is nothing to evaluate.")
-    summary = describe(model, samples.take(np.zeros(len(samples), bool)), samples)
+    summary = describe(model, samples, np.ones(len(samples), bool))
     del summary["cohort"]["training"]
     flow = {name: {"counts": found.counts, "exclusions": found.exclusions} for name, found in inputs.findings.items()}
     known = {"study": model.study.name, "run": model.run, "local": True, "privacy": model.privacy}

@@ -13,6 +13,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+import numpy as np
 import pandas as pd
 
 from fedward.errors import FedwardError
@@ -26,7 +27,19 @@ from fedward_deploy.partition import Layout
 if TYPE_CHECKING:  # torch loads only where a model is used: a simulation leaves its memory to the sites
     from fedward.training.trained import Model
 
-__all__ = ["FedwardError", "Prediction", "Study", "evaluate", "load_model", "load_study", "predict", "simulate"]
+__all__ = [
+    "FedwardError",
+    "Prediction",
+    "Study",
+    "evaluate",
+    "export",
+    "export_inputs",
+    "load_model",
+    "load_study",
+    "predict",
+    "recalibrate",
+    "simulate",
+]
 
 PathLike = str | os.PathLike[str]
 # A file or a folder as the commands take it, a visit table, or tables by the names of their files.
@@ -84,7 +97,7 @@ def load_model(folder: PathLike) -> "Model":
     """A model folder, or the folder of a run that holds one."""
     from fedward.training.trained import Model
 
-    return Model.load(Path(folder))
+    return Model.load(Path(folder), to_use_here=True)
 
 
 def predict(
@@ -116,8 +129,36 @@ def evaluate(model: "Model", data: Data, out: PathLike | None = None, *, mapping
     with _as_files(model.study, data, mapping) as files:
         summary = prediction.evaluate(model, prediction.read_inputs(model, *files, labelled=True))
     if out is not None:
-        write_report(Path(out), model.study, summary)
+        write_report(Path(out), model.study, summary, model)
     return summary
+
+
+def recalibrate(model: "Model", data: Data, out: PathLike | None = None, *, mapping: Columns = None) -> "Model":
+    """A copy whose risks suit these labelled patients. It is not private. `out` becomes its model folder."""
+    from fedward import prediction, recalibration
+
+    if out is not None:
+        recalibration.check_free(Path(out))
+    with _as_files(model.study, data, mapping) as files:
+        own = recalibration.recalibrate(model, prediction.read_inputs(model, *files, labelled=True))
+    if out is not None:
+        recalibration.save(own, Path(out))
+    return own
+
+
+def export(model: "Model", out: PathLike) -> None:
+    """Write the model as one ONNX file. Its metadata says how to prepare the inputs."""
+    from fedward.export import onnx_file
+
+    onnx_file.export(model, Path(out))
+
+
+def export_inputs(model: "Model", data: Data, *, mapping: Columns = None) -> dict[str, np.ndarray]:
+    """The exported file's inputs, by name, for the rows of `predict`'s risks."""
+    from fedward.export.examples import inputs_of
+
+    with _as_files(model.study, data, mapping) as files:
+        return inputs_of(model, *files)
 
 
 @contextmanager

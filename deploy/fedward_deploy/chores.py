@@ -26,6 +26,7 @@ def fetch(study: str) -> None:
 def publish(name: str, out: Path) -> None:
     """Copy the model to `out`, and write the report again there, with the table of sites."""
     from fedward.reports.report import by_site, write_report
+    from fedward.training.trained import Model
 
     server = ServerFolder(out / "server")
     (results,) = (path.parent for path in server.runs(name).glob("*/report.html"))
@@ -34,7 +35,8 @@ def publish(name: str, out: Path) -> None:
     summary = json.loads((results / "summary.json").read_bytes())
     if Checkpoint.load(results).allow_exact:  # or else each site's figures stay in its own folder
         summary["by_site"] = by_site(out.glob(f"sites/*/runs/{name}/{results.name}"))
-    write_report(out, server.enrolment(name).charter.study, summary)  # the summary is last, and marks the end
+    model = Model.load(out)
+    write_report(out, model.study, summary, model)  # the summary is last, and marks the end
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """`fedward`. Each command imports what it needs, so that help is quick."""
 
+import io
 import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -247,6 +248,44 @@ def evaluate(model: ModelArgument, data: DataOption, out: Out, mapping: MappingO
     from fedward_deploy import api
 
     _conclude(api.evaluate(_load(model), data, out, mapping=mapping), out)
+
+
+@app.command()
+def recalibrate(model: ModelArgument, data: DataOption, out: Out, mapping: MappingOption = None) -> None:
+    """Fit a copy of a model to your own labelled patients. The copy is not private, and stays here."""
+    from fedward_deploy import api
+
+    own = api.recalibrate(_load(model), data, out, mapping=mapping)
+    from fedward.recalibration import as_text
+
+    print(f"{as_text(own)}\nWrote the copy to {out}")
+
+
+@app.command()
+def export(
+    model: ModelArgument,
+    out: Out,
+    data: Annotated[Path | None, typer.Option(exists=True, help="Also write this data as the file's inputs.")] = None,
+    mapping: MappingOption = None,
+) -> None:
+    """Write a model as one ONNX file, for other software."""
+    if out.suffix != ".onnx":
+        raise FedwardError(f"--out must be a file whose name ends in .onnx, and {out} does not.")
+    import numpy as np
+
+    from fedward.files import write_atomic
+    from fedward_deploy import api
+
+    loaded = _load(model)
+    from fedward.prediction import cautions
+
+    inputs: dict[str, Any] = api.export_inputs(loaded, data, mapping=mapping) if data else {}
+    api.export(loaded, out)
+    print(*cautions(loaded, None), f"Wrote {out}. Its metadata says how to prepare the inputs.", sep="\n")
+    if inputs:
+        np.savez_compressed(arrays := io.BytesIO(), **inputs)
+        write_atomic(path := out.with_suffix(".inputs.npz"), arrays.getvalue(), secret=True)
+        print(f"Wrote {path}, with a row for each risk of `predict`. It is patient data: keep it where the data is.")
 
 
 def _study(name: str, overrides: list[str] | None) -> "Study":

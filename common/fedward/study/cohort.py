@@ -12,6 +12,8 @@ from fedward.study.subgroups import Subgrouped
 
 PATIENT = "patient_id"
 TIME = "visit_date"
+# No input lies more than this many scales from its centre.
+CLAMP = 5.0
 # Beside a simulated site's visits under `deal_by: window`: the keys of the windows in its partition.
 DEALT_WINDOWS = "dealt-windows.parquet"
 

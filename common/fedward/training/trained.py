@@ -5,20 +5,26 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+import pandas as pd
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import nn
 
+from fedward.data.table import write_csv
 from fedward.errors import FedwardError
 from fedward.files import check_assets, dump_record, link_or_copy, read_record, write_atomic
 from fedward.study.load import parse_study
 from fedward.study.schema import Study
+from fedward.training import equation
 from fedward.training.block import Block
 from fedward.training.build import build
 from fedward.training.hazard import Hazard
 
 NOT_A_DEVICE = "Research software, not a medical device."
 NOT_CALIBRATED = "This model is not calibrated: it can rank patients, but its risks may be far too high or too low."
+NOT_PRIVATE = "This copy was recalibrated on one site's patients, and is not private. Keep it where the data is."
+# The key of `Model.privacy` that marks such a copy, and says what it was fitted to.
+RECALIBRATED = "recalibrated"
 
 
 class BaseRate(NamedTuple):
@@ -78,7 +84,17 @@ class Model:
         """A risk of this or more is flagged."""
         return self.study.flag_from()
 
+    @property
+    def stays_local(self) -> bool:
+        return RECALIBRATED in self.privacy
+
+    def coefficients(self) -> pd.DataFrame | None:
+        """The equation of a linear model, in the units of a site's table."""
+        return equation.coefficients(self.study, self.last, self.intercept + self.hazard.offsets())
+
     def save(self, folder: Path) -> None:
+        if (coefficients := self.coefficients()) is not None:
+            write_csv(coefficients, folder / equation.FILE)
         for name in self.asset_digests:
             link_or_copy(self.assets / name, folder / "assets" / name)
         tensors = {name: tensor.cpu().clone() for name, tensor in self._tensors().items()}
@@ -100,7 +116,8 @@ class Model:
         write_atomic(folder / "model.json", dump_record("model", fields))
 
     @classmethod
-    def load(cls, folder: Path) -> Self:
+    def load(cls, folder: Path, *, to_use_here: bool = False) -> Self:
+        """A recalibrated copy opens only for a caller that will send it nowhere."""
         if not (folder / "model.json").exists() and (folder / "model").is_dir():
             folder = folder / "model"
         if not (path := folder / "model.json").exists():
@@ -116,6 +133,8 @@ class Model:
                 tensor.copy_(stored[name].view(tensor.shape))
         except (KeyError, TypeError, RuntimeError, SafetensorError):
             raise FedwardError(f"{folder} is damaged: its weights do not match its model.json.") from None
+        if model.stays_local and not to_use_here:
+            raise FedwardError(f"{folder} cannot be sent to other sites. {NOT_PRIVATE} Give the model it came from.")
         check_assets(model.assets, model.asset_digests)
         return model
 

@@ -79,7 +79,8 @@ def evaluate(run: "Coordinator", *, synthetic: bool) -> None:
     threshold = state.summary["threshold"] = study.flag_from()
     if set(state.sites[run.last]) <= set(state.allow_exact) and (exact := _exact(run)):
         vector, sites = exact
-        state.summary |= summarise(study, Results.unpack(study, vector), threshold) | {"noised_test": test}
+        state.summary |= summarise(study, Results.unpack(study, vector), threshold, run.baseline)
+        state.summary["noised_test"] = test
         state.summary["privacy"]["outside_epsilon"].append(
             f"The exact test results and the cohort table, pooled over the {len(sites)} site(s) that were tested. "
             "Each allowed them. They did not steer the model."

@@ -208,7 +208,7 @@ class Coordinator:
         self.once("model", lambda: self.model().save(self.folder / "model"))
         weights, summary = b"".join(map(self.weights, study.blocks())), json.dumps(state.summary, indent=1)
         request = self.request("finish", weights=weights, intercept=state.intercept, summary=summary)
-        self.once("report", lambda: write_report(self.folder, study, state.summary))
+        self.once("report", lambda: write_report(self.folder, study, state.summary, self.model()))
         asked = self.federation.ask([site for site in state.members if site not in state.delivered], request)
         confirmed = {*state.delivered, *self.federation.replies(asked, need=0)}
         state.delivered = [site for site in state.members if site in confirmed]

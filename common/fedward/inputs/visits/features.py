@@ -8,10 +8,8 @@ import numpy as np
 from fedward.data.timeline import Timeline, at
 from fedward.inputs import columns
 from fedward.outcomes.rule import Columns, Visits
-from fedward.study.cohort import Cohort, Feature
+from fedward.study.cohort import CLAMP, Cohort, Feature
 
-# No input lies more than this many scales from its centre.
-CLAMP = 5.0
 _DAYS_A_YEAR = 365.25
 
 
