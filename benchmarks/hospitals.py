@@ -7,7 +7,7 @@
 
 The first argument names a study in examples/, and the second is what its script prepares. heart and tcga_brca train on
 FLamby's training patients, one site a hospital or region, and `predict` scores FLamby's test patients. The others are
-dealt to sites anew in each run, and scored on that run's test patients. The pooled model is a ridge fit with no privacy.
+dealt to sites anew in each run, and scored on that run's test patients. The pooled model is a plain ridge fit.
 """
 
 import tempfile

@@ -31,8 +31,8 @@ import json, sys, pandas as pd, pymsprog
 visits, relapses = map(pd.DataFrame, tables)
 _, found = pymsprog.MSprog(
     visits, "window", "edss", "day", "edss", relapse=relapses if len(relapses) else None, date_format="day",
-    event="firstCDW", baseline="fixed", conf_days=confirmation, conf_tol_days=[0, float("inf")], check_intermediate=True,
-    relapse_to_bl=0, relapse_to_event=0, relapse_to_conf=31, verbose=0)
+    event="firstCDW", baseline="fixed", conf_days=confirmation, conf_tol_days=[0, float("inf")],
+    check_intermediate=True, relapse_to_bl=0, relapse_to_event=0, relapse_to_conf=31, verbose=0)
 print(found.loc[found.event_type == "CDW", ["window", "time2event"]].astype(int).to_json(orient="values"))
 """
 
