@@ -51,7 +51,10 @@ def join(
     data: DataOption,
     mapping: MappingOption = None,
     dataset: Annotated[str | None, typer.Option(help="Your name for these patients. Each name has one cap.")] = None,
-    runs: Annotated[int, typer.Option(min=0, help="How many runs to approve.")] = 1,
+    runs: Annotated[int, typer.Option(min=0, help="How many runs of each task to approve.")] = 1,
+    tasks: Annotated[
+        list[str] | None, typer.Option("--task", help="Approve only this task: train, describe or validate.")
+    ] = None,
     cap: Annotated[float | None, typer.Option(help="The most epsilon that the data set may spend. At first 8.")] = None,
     fingerprint: Annotated[str | None, typer.Option(help="Stop unless the kit has this fingerprint.")] = None,
     allow_exact: Annotated[bool | None, typer.Option(help="Allow exact pooled test results, outside epsilon.")] = None,
@@ -85,6 +88,7 @@ def join(
         load_mapping(mapping) if mapping else None,
         dataset=dataset,
         runs=runs,
+        tasks=tasks or (),
         cap=cap,
         screenings=screenings,
         samples=samples,

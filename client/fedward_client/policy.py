@@ -6,6 +6,7 @@ import logging
 import math
 import secrets
 import tempfile
+import textwrap
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -20,10 +21,13 @@ from fedward.errors import FedwardError, Refusal, printable
 from fedward.files import write_atomic
 from fedward.inputs.check import Checked, check_data
 from fedward.privacy.ledger import DEFAULT_CAP, DELTA, Run
-from fedward.privacy.plan import make_plan
+from fedward.privacy.plan import Plan
+from fedward.privacy.size_warning import expected_size
 from fedward.privacy.statement import as_text, statement
+from fedward.privacy.tasks import WORDS, check_task, plan_for, task_at, tasks_of
 from fedward.study.mapping import Mapping
 from fedward.study.schema import LABELS, VerticalStudy
+from fedward.study.task import TRAIN, Task, prefix_of, task_of
 from fedward_client.review import NEW_IDS, PATIENTS_LEFT, Question, Review, review
 from fedward_client.storage.draws import Draws
 from fedward_client.storage.folder import APPROVAL, Approval, SiteFolder
@@ -41,7 +45,7 @@ def ledger_run(approval: Approval, run_id: str, rounds: int | None, *, draw: str
 
     Ids may have changed since the last run, and the split with them. So no run counts on sharing another's split.
     """
-    charter, plan = approval.charter, make_plan(approval.charter.study, rounds)
+    charter, plan = approval.charter, _plan(approval, task_of(run_id), rounds)
     labels = [replace(plan.labels, once=draw)] if plan.labels and LABELS in approval.holds else []
     return Run(
         id=run_id,
@@ -54,6 +58,18 @@ def ledger_run(approval: Approval, run_id: str, rounds: int | None, *, draw: str
         prepaid=isinstance(charter.study, VerticalStudy),
         mechanisms=(*plan.mechanisms, *labels),
     )
+
+
+def _plan(approval: Approval, task: Task, rounds: int | None = None) -> Plan:
+    study = approval.charter.study
+    return plan_for(study, task_at(study, task, approval.kit.site), rounds)
+
+
+def check_consent(folder: SiteFolder, approval: Approval, task: Task) -> None:
+    if task not in approval.tasks:
+        raise Refusal("This site has not approved this task. Its operator can, with `fedward-client join`.")
+    if folder.runs_left(approval, task) < 1:
+        raise Refusal("This site has approved no further run. Its operator can, with `fedward-client join`.")
 
 
 def draw_for(folder: SiteFolder, approval: Approval, checked: Checked) -> str:
@@ -137,13 +153,14 @@ class Proposal:
         *,
         dataset: str | None = None,
         runs: int = 1,
+        tasks: Sequence[str] = (),
         cap: float | None = None,
         screenings: int | None = None,
         samples: int | None = None,
         dates: int | None = None,
         other_patients: bool = False,
     ) -> "Proposal":
-        """What is left out stays as it was last approved."""
+        """What is left out stays as it was last approved, but for the `runs` and the `tasks`: by default, all."""
         stop_if_behind(folder)
         kit = open_kit(folder, kit_path)
         charter = Charter.parse(kit.charter, kit_path)
@@ -160,13 +177,15 @@ class Proposal:
         given = {"dataset": dataset, "screenings": screenings, "samples": samples, "dates": dates}
         fields |= {key: value for key, value in given.items() if value is not None}
         fields |= {"id": secrets.token_hex(8), "kit": kit, "data": data.resolve(), "runs": runs, "allow_exact": False}
+        chosen = {check_task(charter.study, task) for task in tasks}
+        fields["tasks"] = [task for task in tasks_of(charter.study) if task in chosen or not chosen]
         fields |= {"mapping": checked.mapping, "given_mapping": mapping}
         approval = Approval.parse({"dataset": DEFAULT_DATASET} | fields, "join")
         _record_earlier_exports(folder)
         found = review(folder, approval, checked, other_patients=other_patients)
         proposal = cls(folder, kit_path, approval, cap, checked, found)
         if math.isfinite(proposal.limit) and any(
-            not (m.bounded and (m.noise or m.pure_epsilon)) for m in ledger_run(approval, "", None).mechanisms
+            not (m.bounded and (m.noise or m.pure_epsilon)) for run in proposal._runs() for m in run.mechanisms
         ):
             raise FedwardError(
                 f"The study {name} has no bound on epsilon, so this site's policy refuses it. "
@@ -188,11 +207,16 @@ class Proposal:
     def questions(self) -> list[Question]:
         return self.review.unanswered(self.approval.confirmed)
 
+    def _runs(self, draw: str = "") -> list[Run]:
+        """One of each approved task."""
+        return [ledger_run(self.approval, prefix_of(task), None, draw=draw) for task in self.approval.tasks]
+
     def terms(self) -> str:
         approval, charter, overlaps = self.approval, self.approval.charter, self.review.overlaps
         study, ledger = charter.study, self.folder.ledger
         draw = "" if any(q.name == NEW_IDS for q in self.questions) else draw_for(self.folder, approval, self.checked)
-        spent, after, held = ledger.forecast(ledger_run(approval, "", None, draw=draw), self.limit, overlaps)
+        runs, plans = self._runs(draw), {task: _plan(approval, task) for task in approval.tasks}
+        spent, after, held = ledger.forecast(runs[0], self.limit, overlaps)
         lines = [
             f"Study         {study.name}: {printable(study.title)}",
             f"Intended use  {printable(study.intended_use)}",
@@ -201,8 +225,14 @@ class Proposal:
             f"Server        {_server(approval)}. This site only dials out.",
             f"Data          {approval.data}" + (f" ({', '.join(approval.holds)})" if approval.holds else ""),
             *(f"Columns read  {file}: {printable(', '.join(read))}" for file, read in self.checked.columns.items()),
-            f"Runs          {approval.runs}, of at most {study.training.max_rounds} rounds each",
+            f"Runs          {approval.runs} of each task below (--runs, --task)",
         ]
+        for task, plan in plans.items():
+            words = WORDS[task] + (f", in at most {study.training.max_rounds} rounds" if task == TRAIN else "")
+            if task != plan.task:
+                words = "other sites train a model, and every patient of this one tests it"
+            cost = f"epsilon {plan.epsilon():.2f}" if math.isfinite(plan.epsilon()) else "no bound on epsilon"
+            lines.append(f"  {task:<12}{cost}: {words}")
         if approval.holds and LABELS not in approval.holds:
             lines.append(
                 f"Evidence      For at most {approval.samples} samples of a patient (--samples): at {approval.dates} "
@@ -217,6 +247,11 @@ class Proposal:
             lines.append(f"              Against the cap, sampling and randomised labels make that {held:.2f}.")
         if held > self.limit:
             lines.append("              That is over the cap: the run will be refused.")
+        if len(runs) > 1 and math.isfinite(after):
+            every = replace(runs[0], mechanisms=tuple(m for run in runs for m in run.mechanisms))
+            _, total, charged = ledger.forecast(every, self.limit, overlaps)
+            over = " A run that would pass the cap is refused." if charged > self.limit else ""
+            lines.append(f"              After one run of each task, epsilon is {total:.2f}.{over}")
         if self.limit < self.own_cap:
             lines.append(
                 "              That cap is another data set's. To raise it, join with that --dataset and --cap."
@@ -226,12 +261,21 @@ class Proposal:
             "",
             "Roster",
             *(f"  {name:<24}{m.signing_key[:16]}  {', '.join(m.holds)}".rstrip() for name, m in charter.roster.items()),
-            "",
-            as_text(statement(study, make_plan(study))),
         ]
+        for task, plan in plans.items():
+            lines += ["", f"Task: {task}", as_text(statement(study, plan))]
+        if TRAIN in plans and (warning := self.size_warning()):
+            lines += ["", textwrap.fill(warning, 120)]
         if changes := self.changes():
             lines += ["", "Changed since this site last approved it:", *changes]
         return "\n".join(lines)
+
+    def size_warning(self) -> str:
+        """This site's own count is shown here, and goes nowhere."""
+        charter, labels, holds = self.approval.charter, self.checked.labels, self.approval.holds
+        own = len(self.checked.patients) if labels is None else labels["patient_id"].nunique()
+        sharing = len(charter.sites_of(holds[0])) if labels is None else len(charter.sites_of(charter.last_block))
+        return expected_size(charter.study, sharing, own)
 
     def changes(self) -> list[str]:
         name = self.approval.charter.study.name
@@ -276,7 +320,8 @@ class Proposal:
         Register(folder).add_export(approval.dataset, name, "", self.review.patients)
         for question in self.review.questions:
             terms += f"\n\nConfirmed by the operator: {question.text}"
-        folder.ledger.log("", f"approved {approval.runs} run(s) of {name}, {approval.charter.fingerprint}")
+        tasks = ", ".join(approval.tasks)
+        folder.ledger.log("", f"approved {approval.runs} run(s) of {name}, {approval.charter.fingerprint}: {tasks}")
         sheet = folder.of_study(name) / f"approval-{date.today()}-{approval.id[:6]}.txt"
         signatures = "".join(
             f"\n\n{role:<22}Name ____________________  Date __________  Signature ____________________"
@@ -309,5 +354,5 @@ def _as_lines(approval: Approval) -> list[str]:
     others = {"roster": roster, "assets": charter.assets, "server": _server(approval)}
     others |= {"data": str(approval.data), "data set": approval.dataset}
     others |= {"mapping": (approval.given_mapping or approval.mapping).model_dump(mode="json", exclude_defaults=True)}
-    others |= approval.model_dump(include={"screenings", "samples", "dates"})
+    others |= approval.model_dump(include={"tasks", "screenings", "samples", "dates"})
     return walk("", charter.study.model_dump(mode="json") | others)

@@ -11,8 +11,9 @@ from contextlib import suppress
 from fedward.errors import FedwardError, Refusal
 from fedward.files import write_atomic
 from fedward.privacy.ledger import Ledger
+from fedward.study.task import DESCRIBE, TRAIN, VALIDATE, Task, task_of
 from fedward_client import gate
-from fedward_client.handlers import exact, runs, vertical
+from fedward_client.handlers import exact, runs, untrained, vertical
 from fedward_client.preflight import connect, explain
 from fedward_client.run import SiteRun
 from fedward_client.storage import history
@@ -35,6 +36,18 @@ HANDLERS: dict[str, gate.Handler] = {
     "label": vertical.label,
     "evidence": vertical.evidence,
     "fuse": vertical.fuse,
+}
+# The handlers of the tasks that train nothing. A vertical validation aligns and scores as training does.
+_UNTRAINED: dict[Task, dict[str, gate.Handler]] = {
+    DESCRIBE: {"open": runs.open_run, "missed": runs.missed, "finish": untrained.finish_description},
+    VALIDATE: {
+        **{
+            step: HANDLERS[step]
+            for step in ("missed", "offer", "answer", "assign", "accept", "review", "evidence", "fuse")
+        },
+        "open": untrained.open_validation,
+        "finish": untrained.finish_validation,
+    },
 }
 # A run ends at its finish, or at the next run's opening or first release.
 _ENDING_RUNS = {"open", "size", "review", "finish"}
@@ -71,12 +84,19 @@ class Responder:
             Ledger(self.folder.ledger.path)  # a damaged ledger stops the site
             raise DiskTrouble(error, 3 * len(content) + 2**18) from None
         self.finished = request.task == "finish" and not reply.refusal and not (self._run and self._run.rehearsal)
+        if self.finished and self._run and self._run.task != TRAIN:
+            log.info("%s: this site's own report is %s.", self.study, self._run.results / "report.html")
         if self.finished and self._run and not self.folder.under_way(self.study):
             self._run.clear()  # with what any broken-off screening left
         return sent
 
     def idle(self) -> bool:
-        return self.folder.runs_left(self.folder.approval(self.study)) < 1 and not self.folder.under_way(self.study)
+        """A site that approved training waits for that alone: the coordinator may never ask for the other tasks."""
+        approval = self.folder.approval(self.study)
+        awaited = [TRAIN] if TRAIN in approval.tasks else approval.tasks
+        return all(self.folder.runs_left(approval, task) < 1 for task in awaited) and not self.folder.under_way(
+            self.study
+        )
 
     def _run_for(self, request: Request) -> SiteRun:
         approval = self.folder.approval(self.study)  # the operator may have joined again
@@ -102,6 +122,8 @@ class Responder:
 
 
 def _handler_for(run: SiteRun, task: str) -> gate.Handler | None:
+    if task_of(run.id) != TRAIN:
+        return _UNTRAINED[task_of(run.id)].get(task)
     if run.private:
         return HANDLERS.get(task)
     from fedward_client.handlers import papers
@@ -129,6 +151,8 @@ def serve(folder: SiteFolder, *, device: str, stay: bool) -> None:
         tidy(folder, responder.study)
         if responder.idle() and not stay and not approval.holds:
             log.info("%s: every approved run is done. `fedward-client join` approves another.", responder.study)
+            if left := [task for task in approval.tasks if folder.runs_left(approval, task) > 0]:
+                log.info("%s: to answer `%s`, run with --stay.", responder.study, "` or `".join(left))
         else:
             threads.append(threading.Thread(target=attend, args=[responder], daemon=True))
             threads[-1].start()

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from fedward.errors import FedwardError
 from fedward.study.schema import Study
@@ -49,8 +50,18 @@ def run_network(forks: ForkServer, out: Path, arguments: Sequence[str], *, quiet
         raise FedwardError(f"The server stopped.{told} Each site's log is site.log in its folder under {out / 'sites'}")
 
 
-def publish(forks: ForkServer, study: Study, out: Path) -> None:
-    _, status = forks.run([Job(_CHORES, ["publish", study.name, str(out.absolute())])])
+def check_model(forks: ForkServer, study: Study, task: str, folder: Path) -> None:
+    """Before any site is made, so that a refused model leaves nothing behind."""
+    with TemporaryDirectory() as scratch:
+        log = Path(scratch, "log")
+        if forks.run([Job(_CHORES, ["check-model", study.model_dump_json(), task, str(folder.absolute())], str(log))])[
+            1
+        ]:
+            raise FedwardError(log.read_text().strip().removeprefix("Error: "))
+
+
+def publish(forks: ForkServer, study: Study, out: Path, task: str) -> None:
+    _, status = forks.run([Job(_CHORES, ["publish", study.name, str(out.absolute()), task])])
     if status:
         raise FedwardError(f"The results could not be written to {out}. The same command carries on.")
 

@@ -1,5 +1,6 @@
 """A run's whole state in one file, replaced atomically after every step."""
 
+import logging
 import secrets
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -10,10 +11,14 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
+from fedward.enrolment.charter import REHEARSAL
 from fedward.errors import FedwardError
 from fedward.files import dump_record, parse_record, write_atomic
+from fedward.study.task import Task, task_of
 
 FILE = "checkpoint.safetensors"
+
+log = logging.getLogger("fedward")
 
 
 def new_id() -> str:
@@ -31,7 +36,7 @@ class Checkpoint:
     id: str
     fingerprint: str
     rounds: int
-    number: int  # 1 for the study's first run
+    number: int  # 1 for the study's first run, of any task
     options: str = ""  # of the command that started it, if that asked for a new run
     # By block: its weights, the optimiser's velocity, and the running mean of the last rounds' weights.
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
@@ -39,6 +44,12 @@ class Checkpoint:
     mechanisms: list[dict[str, Any]] = field(default_factory=list)
     earlier: list[list[dict[str, Any]]] = field(default_factory=list)
     earlier_shared_noise: bool = False
+    # The models that it starts from, and the epsilon and delta of those that were made outside this folder.
+    lineage: list[dict[str, Any]] = field(default_factory=list)
+    imported: dict[str, Any] = field(default_factory=dict)
+    # In a validation: what the sites are told of the model, and the sites in each sum.
+    model: dict[str, Any] = field(default_factory=dict)
+    summed: dict[str, list[str]] = field(default_factory=dict)
     steps_done: list[str] = field(default_factory=list)
     rounds_done: dict[str, int] = field(default_factory=dict)
     last_round: dict[str, Any] = field(default_factory=dict)  # its line in the audit log
@@ -69,3 +80,20 @@ class Checkpoint:
                 return cls(arrays={name: file.get_tensor(name) for name in file.keys()}, **fields)  # noqa: SIM118
         except (SafetensorError, TypeError):
             raise FedwardError(f"{folder / FILE} is damaged. Restore it, or start again with --new-run.") from None
+
+
+def runs_in(folder: Path, task: Task | None = None, *, strict: bool = False) -> list[Checkpoint]:
+    """A study's runs of one task or of all, the latest last.
+
+    A damaged run that a later one has followed is passed over. If `strict`, a damaged last one is an error.
+    """
+    paths = sorted(path.parent for path in folder.glob(f"*/{FILE}") if not path.parent.name.startswith(REHEARSAL))
+    paths, found = [path for path in paths if task in (None, task_of(path.name))], []
+    for path in paths:
+        try:
+            found.append(Checkpoint.load(path))
+        except FedwardError:
+            if strict and path == paths[-1]:
+                raise
+            log.warning("The checkpoint of run %s cannot be read, so that run is passed over.", path.name)
+    return sorted(found, key=lambda state: state.number)

@@ -150,6 +150,7 @@ class ServerFolder:
         roster = {name: request for name, request in (known | added).items() if name not in remove}
         if not 1 <= len(roster) <= MAX_SITES:
             raise FedwardError(f"A study has 1 to {MAX_SITES} sites. Give the sites' request files.")
+        _check_test_sites(study, list(roster))
         held = {name: member.holds for name, member in before.charter.roster.items()} if before else {}
         if before:
             heirs = heirs_of(study, before.charter.study, remove, [name for name in added if name not in known])
@@ -286,6 +287,13 @@ class ServerFolder:
             server = {"address": self.keys.address, "authority": self.keys.authority}
             kit = Kit(site=site, certificate=enrolment.certificates[site], charter=enrolment.text, **server)
             signed(kit, self.keys.authority_key).write(self.kit(name, site), self.assets(name))
+
+
+def _check_test_sites(study: Study, roster: Sequence[str]) -> None:
+    if unknown := set(study.split.test_sites) - set(roster):
+        raise FedwardError(f"split.test_sites: {min(unknown)} is not enrolling. The sites are {', '.join(roster)}.")
+    if set(roster) <= set(study.split.test_sites):
+        raise FedwardError("split.test_sites names every site, which leaves none to train. `validate` only tests.")
 
 
 def _enrolled(enrolment: Enrolment, site: str) -> SiteRequest:

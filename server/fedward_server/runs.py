@@ -2,6 +2,7 @@
 
 import ipaddress
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -11,17 +12,21 @@ from fedward.enrolment.charter import REHEARSAL, Charter
 from fedward.enrolment.kit import split_address
 from fedward.errors import FedwardError
 from fedward.files import check_assets, exclusive
-from fedward.privacy.plan import make_plan
+from fedward.privacy.tasks import check_task, plan_for
 from fedward.study.schema import Study, VerticalStudy
+from fedward.study.task import DESCRIBE, TRAIN, VALIDATE, Task, prefix_of, task_of
 from fedward.training.build import build
 from fedward.training.deep_path import as_trained
 from fedward_proto import link
 from fedward_server.audit import AuditLog, publish_status
-from fedward_server.checkpoint import FILE, Checkpoint, new_id
+from fedward_server.checkpoint import Checkpoint, new_id, runs_in
 from fedward_server.federation import Federation, nodes
 from fedward_server.folder import ServerFolder
+from fedward_server.given_model import GivenModel, ancestor
 from fedward_server.tasks import vertical
+from fedward_server.tasks.describe import Describing
 from fedward_server.tasks.train import Coordinator
+from fedward_server.tasks.validate import Validating, WithTestSites
 
 _REHEARSAL_ROUNDS = 2
 
@@ -32,15 +37,17 @@ def run_study(
     folder: ServerFolder,
     charter: Charter,
     *,
+    task: Task = TRAIN,
     rounds: int | None = None,
     new_run: bool = False,
     abandon: bool = False,
     start_from: str | None = None,
+    model: Path | None = None,
     rehearse: bool = False,
     listen: str | None = None,
     synthetic: bool = False,
 ) -> Path:
-    """Carry on with the study's latest run, or start one. Returns the folder of its results."""
+    """Carry on with the study's latest run of a task, or start one. Returns the folder of its results."""
     name = charter.study.name
     if rehearse and (new_run or start_from):
         raise FedwardError("A rehearsal is always new and starts from nothing. Leave out --new-run and --from.")
@@ -48,24 +55,34 @@ def run_study(
         if rehearse:
             rounds = rounds or min(_REHEARSAL_ROUNDS, charter.study.training.max_rounds)
             state = Checkpoint(REHEARSAL + new_id(), charter.fingerprint, rounds, 0)
-        else:
+        elif task == TRAIN:
             state = choose_run(folder, charter, rounds=rounds, new_run=new_run, start_from=start_from, abandon=abandon)
+        else:
+            state = choose_untrained(folder, charter, task, model=model, new_run=new_run, abandon=abandon)
         results = folder.runs(name) / state.id
         if "report" in state.steps_done and set(state.delivered) >= set(state.members):
             log.info("Run %s is complete. --new-run starts another.", state.id)
             return results
         check_assets(folder.assets(name), charter.assets)
-        make_plan(charter.study, state.rounds)
+        plan_for(charter.study, task, state.rounds)
         with _serving(folder, charter, state, listen) as federation:
             log.info("%s run %s of %s.", "Resuming" if state.steps_done else "Starting", state.id, name)
-            Coordinator(federation, state, results, folder.assets(name)).conduct(synthetic=synthetic)
+            coordinator(folder, federation, state).conduct(synthetic=synthetic)
         if rehearse and (absent := [site for site in charter.roster if site not in state.delivered]):
             raise FedwardError(
                 f"The rehearsal ended without {', '.join(absent)}. Ask for `fedward-client check` there."
             )
         if missing := [site for site in state.members if site not in state.delivered]:
-            log.warning("%s did not confirm the model. The same command sends it again.", ", ".join(missing))
+            what = "model" if task == TRAIN else "results"
+            log.warning("%s did not confirm the %s. The same command sends it again.", ", ".join(missing), what)
         return results
+
+
+def coordinator(folder: ServerFolder, federation: Federation, state: Checkpoint) -> Coordinator:
+    study = federation.charter.study
+    training = WithTestSites if study.split.test_sites else Coordinator
+    kind = {TRAIN: training, DESCRIBE: Describing, VALIDATE: Validating}[task_of(state.id)]
+    return kind(federation, state, folder.runs(study.name) / state.id, folder.assets(study.name))
 
 
 def choose_run(
@@ -77,10 +94,13 @@ def choose_run(
     start_from: str | None,
     abandon: bool = False,
 ) -> Checkpoint:
-    study = charter.study
-    if (start_from or abandon) and not new_run:
+    """`start_from` is a run of this study, `last`, or a model's folder."""
+    study, runs = charter.study, runs_in(folder.runs(charter.study.name), TRAIN, strict=not new_run)
+    given = GivenModel(Path(start_from)) if start_from and _is_folder(start_from, runs) else None
+    origin, latest = given.digest if given else start_from, runs[-1] if runs else None
+    options = f"rounds {rounds}, from {origin}" if new_run or given else ""
+    if not new_run and (abandon or (start_from and not (given and (not latest or latest.options == options)))):
         raise FedwardError("--from and --abandon start a new run, so each needs --new-run.")
-    latest = max(_runs(folder, study.name, strict=not new_run), key=lambda state: state.number, default=None)
     if latest and not new_run:
         if latest.fingerprint != charter.fingerprint:
             raise FedwardError(f"The study or its roster has changed since run {latest.id}. Use --new-run.")
@@ -88,19 +108,17 @@ def choose_run(
             raise FedwardError(
                 f"Run {latest.id} has a fixed budget of {latest.rounds} rounds. Use --new-run for another."
             )
-        return _with_architecture(latest, study)
-    options = f"rounds {rounds}, from {start_from}" if new_run else ""
-    if latest and "report" not in latest.steps_done:
-        if (latest.options, latest.fingerprint) == (options, charter.fingerprint) and not abandon:
-            log.info("This command started run %s, which is unfinished. --abandon would give it up.", latest.id)
-            return _with_architecture(latest, study)
-        log.warning("Run %s is unfinished. This run ends it, and what it spent stays charged.", latest.id)
-    state = Checkpoint(
-        new_id(), charter.fingerprint, rounds or study.training.rounds, latest.number + 1 if latest else 1, options
-    )
-    if start_from:
-        source = _with_architecture(_finished(folder, study.name, start_from), study)
+        return _with_architecture(_not_overtaken(folder, study, latest), study)
+    if latest and _resumes(latest, options, charter, abandon=abandon):
+        return _with_architecture(_not_overtaken(folder, study, latest), study)
+    state = _new(folder, charter, TRAIN, rounds or study.training.rounds, options, abandon=abandon)
+    if given and not any(given.is_of(run) for run in runs):
+        given.to_start_from(state, charter)
+    elif start_from:
+        source = _with_architecture(_finished(folder, study.name, given.model.run if given else start_from), study)
         state.linear_only = bool(source.linear_only)
+        if given:
+            given.check_as_start(study)
         for block in study.blocks():
             if (
                 len(source.arrays.get(block, ()))
@@ -110,7 +128,68 @@ def choose_run(
             state.arrays[block] = source.arrays[block]
         state.earlier = [*source.earlier, source.mechanisms]
         state.earlier_shared_noise = source.summary["privacy"].get("noise") == "shared"
-    state.mechanisms = [asdict(mechanism) for mechanism in make_plan(study, state.rounds).mechanisms]
+        state.lineage = [*source.lineage, ancestor(source.id, study.name, source.summary["privacy"])]
+        state.imported = source.imported
+    return state
+
+
+def choose_untrained(
+    folder: ServerFolder, charter: Charter, task: Task, *, model: Path | None, new_run: bool, abandon: bool
+) -> Checkpoint:
+    """A changed study or another model is a new run, also without `new_run`."""
+    study, given = charter.study, GivenModel(model) if model else None
+    if abandon and not new_run:
+        raise FedwardError("--abandon starts a new run, so it needs --new-run.")
+    options = given.digest if given else ""
+    runs = runs_in(folder.runs(study.name), check_task(study, task), strict=not new_run)
+    same = [run for run in runs if (run.options, run.fingerprint) == (options, charter.fingerprint)]
+    if same and (not new_run or _resumes(same[-1], options, charter, abandon=abandon)):
+        return _not_overtaken(folder, study, same[-1])
+    state = _new(folder, charter, task, 0, options, abandon=abandon)
+    if given:
+        given.to_validate(state, charter)
+        trained = [run for run in runs_in(folder.runs(study.name), TRAIN) if given.is_of(run)]
+        state.model["trained_here"] = [
+            site for run in trained for site in run.summary["site_names"] if site in charter.roster
+        ]
+    return state
+
+
+def _is_folder(start_from: str, runs: list[Checkpoint]) -> bool:
+    named = start_from == "last" or any(run.id == start_from for run in runs)
+    return not named and (Path(start_from).exists() or os.sep in start_from)
+
+
+def _resumes(latest: Checkpoint, options: str, charter: Charter, *, abandon: bool) -> bool:
+    """Whether a command that asks for a new run is the one that started an unfinished one."""
+    same = (latest.options, latest.fingerprint) == (options, charter.fingerprint)
+    if resumes := same and not abandon and "report" not in latest.steps_done:
+        log.info("This command started run %s, which is unfinished. --abandon would give it up.", latest.id)
+    return resumes
+
+
+def _not_overtaken(folder: ServerFolder, study: Study, state: Checkpoint) -> Checkpoint:
+    """A site is in one run of a study at a time."""
+    if "report" not in state.steps_done:
+        for later in runs_in(folder.runs(study.name)):
+            if later.number > state.number and later.sizes:
+                raise FedwardError(f"Run {state.id} was ended by run {later.id}. Use --new-run --abandon.")
+    return state
+
+
+def _new(folder: ServerFolder, charter: Charter, task: Task, rounds: int, options: str, *, abandon: bool) -> Checkpoint:
+    runs = runs_in(folder.runs(charter.study.name))
+    if runs and "report" not in (latest := runs[-1]).steps_done:
+        if task != TRAIN and latest.sizes and latest.fingerprint == charter.fingerprint and not abandon:
+            raise FedwardError(
+                f"Run {latest.id} is unfinished, and a new one would end it. Finish it first, or give it up with "
+                "--new-run --abandon."
+            )
+        log.warning("Run %s is unfinished. This run ends it, and what it spent stays charged.", latest.id)
+    state = Checkpoint(
+        prefix_of(task) + new_id(), charter.fingerprint, rounds, runs[-1].number + 1 if runs else 1, options
+    )
+    state.mechanisms = [asdict(mechanism) for mechanism in plan_for(charter.study, task, rounds).mechanisms]
     return state
 
 
@@ -141,20 +220,8 @@ def screen(folder: ServerFolder, charter: Charter, *, prevalence: float | None, 
     )
 
 
-def _runs(folder: ServerFolder, study: str, *, strict: bool = False) -> Iterator[Checkpoint]:
-    """A damaged run that a later one has followed is passed over. If `strict`, a damaged last one is an error."""
-    paths = sorted(p.parent for p in folder.runs(study).glob(f"*/{FILE}") if not p.parent.name.startswith(REHEARSAL))
-    for path in paths:
-        try:
-            yield Checkpoint.load(path)
-        except FedwardError:
-            if strict and path == paths[-1]:
-                raise
-            log.warning("The checkpoint of run %s cannot be read, so that run is passed over.", path.name)
-
-
 def _finished(folder: ServerFolder, study: str, run: str) -> Checkpoint:
-    runs = _runs(folder, study, strict=run == "last")
+    runs = runs_in(folder.runs(study), TRAIN, strict=run == "last")
     found = (state for state in runs if "report" in state.steps_done and run in ("last", state.id))
     if not (state := max(found, key=lambda state: state.number, default=None)):
         raise FedwardError(

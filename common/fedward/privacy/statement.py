@@ -9,6 +9,7 @@ from fedward.privacy.plan import Plan
 from fedward.privacy.private_settings import non_private_settings
 from fedward.privacy.releases import Disclosure, Noised, Relay, Unbounded
 from fedward.study.schema import Study
+from fedward.study.task import DESCRIBE, TRAIN
 
 _SCOPES = {Noised: "Yes", Unbounded: "No", Disclosure: "No", Relay: "Not needed"}
 SHARED_NOISE = (
@@ -20,11 +21,12 @@ SHARED_NOISE = (
 def statement(study: Study, plan: Plan) -> dict[str, Any]:
     """The `privacy` part of summary.json. An epsilon is None where there is no bound."""
     found: dict[str, Any] = {
+        "task": plan.task,
         "epsilon": bounded(plan.epsilon()),
         "delta": plan.delta,
         "unit": study.privacy.unit,
         "rounds": plan.rounds,
-        "noise": study.privacy.noise,
+        "noise": "shared" if plan.shared_noise else "local",
         "releases": [
             {
                 "name": m.name,
@@ -42,10 +44,12 @@ def statement(study: Study, plan: Plan) -> dict[str, Any]:
     }
     if plan.labels:
         found["label_epsilon"] = plan.labels.pure_epsilon
-    elif found["epsilon"]:
+    elif found["epsilon"] and (study.kind == "horizontal" or plan.task == DESCRIBE):
         counts = sorted({1, 2, 3, plan.sites_per_patient})
         found["sites_per_patient"] = plan.sites_per_patient
         found["epsilon_by_sites"] = {str(count): plan.epsilon(sites=count) for count in counts}
+        if study.kind == "vertical":
+            found["sites_of"] = "each modality"
     if non_private_settings(study):
         found["unbounded_because"] = papers("release").reasons(study)
         found["nominal"] = papers("nominal").nominal_figures(study, plan.rounds)
@@ -71,15 +75,27 @@ def in_words(privacy: dict[str, Any]) -> str:
         return "Epsilon is unbounded: under this study's settings, nothing limits what is revealed about one patient."
     if privacy["epsilon"] is None:
         return "Epsilon is unbounded: privacy is switched off, and nothing limits what the model reveals."
-    sentences = [
-        f"Epsilon {privacy['epsilon']:.2f} at delta {privacy['delta']:g}, per {privacy['unit']}, covers the model, "
-        f"all {privacy['rounds']} rounds and every noised statistic."
-    ]
+    unit, covered = privacy["unit"], "every noised statistic"
+    if privacy.get("task", TRAIN) == TRAIN:
+        covered = f"the model, all {privacy['rounds']} rounds and {covered}"
+    sentences = [f"Epsilon {privacy['epsilon']:.2f} at delta {privacy['delta']:g}, per {unit}, covers {covered}."]
     if by_sites := privacy.get("epsilon_by_sites"):
         most = privacy["sites_per_patient"]
         others = ", ".join(f"{cost:.2f} at {count}" for count, cost in by_sites.items() if count != str(most))
         where = "one site" if most == 1 else f"up to {most} sites"
-        sentences.append(f"That is for a {privacy['unit']} at {where}; by the number of sites it is {others}.")
+        where += f" of {privacy['sites_of']}" if "sites_of" in privacy else ""
+        sentences.append(f"That is for a {unit} at {where}; by the number of sites it is {others}.")
+    if start := privacy.get("with_start"):
+        both = (
+            f"epsilon is at most {start['epsilon']:.2f} at delta {start['delta']:g}"
+            if start["epsilon"]
+            else "nothing bounds what the model reveals"
+        )
+        sentences.append(
+            f"Training started from a model made elsewhere. For a {unit} who was also in that model's data, {both}."
+        )
+    if whole := privacy.get("epsilon_with_description"):
+        sentences.append(f"With the study's description (the flow of patients and Table 1), epsilon is {whole:.2f}.")
     if privacy.get("noise") == "shared":
         sentences.append(SHARED_NOISE)
     return " ".join(sentences)
