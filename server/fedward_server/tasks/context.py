@@ -19,6 +19,8 @@ log = logging.getLogger("fedward")
 
 
 def complete(run: "Coordinator") -> None:
+    from fedward.reports.description_page import write_csvs
+
     state, summary, privacy = run.state, run.state.summary, run.state.summary["privacy"]
     if state.id.startswith(REHEARSAL):
         return
@@ -40,6 +42,7 @@ def complete(run: "Coordinator") -> None:
             "sites": found["site_names"],
         }
         summary["description"] |= {key: found[key] for key in ("flow", "table1", "curves")}
+        write_csvs(run.folder, found)
         shared = found["privacy"]["noise"] == "shared"
         privacy["epsilon_with_description"] = run.epsilon_with(
             [Mechanism.load_all(described.mechanisms)], shared=shared
