@@ -151,9 +151,8 @@ class Gate:
         public = codec.public(run.study, request)
         scale, encrypt = Scale.of_statistic(run, request, query, query.length(public)), self._encryptor()
         samples = at_most(run.samples(request.block, test=query.test), max(_MOST_SCORED, int(scale.per_patient) + 1))
-        draw = partial(
-            noised_sum, query, samples, run.model(request).logits(samples), public, per_patient=scale.per_patient
-        )
+        logits = run.model(request).logits(samples) if query.scored else np.zeros(len(samples))
+        draw = partial(noised_sum, query, samples, logits, public, per_patient=scale.per_patient)
         values = self._part(release.name, draw, scale)
         if release.profile:
             profile = self._charged(release.profile, request, draw)
@@ -163,7 +162,7 @@ class Gate:
 
     def _part(self, name: str, draw: Draw, scale: Scale) -> np.ndarray:
         """Under shared noise this has only the site's share of the noise, and may leave only as a term of the sum."""
-        if self._run.shares > 1:
+        if self._run.plan().shares > 1:
             self._run.ledger.record_once(self._run.id, ledger.SHARED_NOISE, "shared noise", "")
         return self._charged(name, self._request, lambda mechanism: draw(scale.share_of(mechanism)))
 
@@ -173,7 +172,7 @@ class Gate:
         A share of the noise is encrypted under one key and on one scale, so there another key or size is a new request.
         """
         asked = digest(request)
-        if self._run.shares > 1:
+        if self._run.plan().shares > 1:
             asked += hashlib.sha256(request.key.key + repr(sorted(request.sizes.items())).encode()).hexdigest()
         stored = self._run.ledger.release(self._run.id, name, asked, lambda m: codec.pack(draw(m), codec.WEIGHTS))
         return np.frombuffer(stored, codec.WEIGHTS).astype(float)

@@ -13,6 +13,7 @@ from fedward.crypto import certificates
 from fedward.enrolment.kit import split_address
 from fedward.errors import FedwardError
 from fedward.files import check_assets
+from fedward.study.task import prefix_of
 from fedward_client.policy import draw_for, ledger_run, to_confirm
 from fedward_client.review import review
 from fedward_client.storage.folder import Approval, SiteFolder
@@ -108,13 +109,14 @@ class _Preflight:
             return f"run {run.id} is under way, and its budget is reserved"
         cap = ledger.cap(approval.dataset)
         overlaps = [name for name, shared in ledger.overlaps(approval.dataset).items() if shared]
-        *_, after = ledger.forecast(ledger_run(approval, "", None, draw=self.draw), cap, overlaps)
+        task = approval.tasks[0]
+        *_, after = ledger.forecast(ledger_run(approval, prefix_of(task), None, draw=self.draw), cap, overlaps)
         if after > cap:
             raise FedwardError(
                 f"A run would take data set {approval.dataset} to epsilon {after:.2f}, over its cap of {cap:g}. "
                 "Ask for a study with a smaller epsilon, or have a higher cap approved and join with --cap."
             )
-        if (left := self.folder.runs_left(approval)) < 1:
+        if (left := self.folder.runs_left(approval, task)) < 1:
             raise FedwardError("Every approved run is used. To approve another, join again.")
         return f"{left} run(s) approved; the next takes epsilon to {after:.2f} of {cap:g}"
 

@@ -15,18 +15,22 @@ from fedward.enrolment.charter import REHEARSAL
 from fedward.errors import Refusal
 from fedward.files import dump_record, read_record, write_atomic
 from fedward.privacy.adaptive_clip import widening
+from fedward.privacy.description import Description, descriptions
 from fedward.privacy.ledger import Ledger
 from fedward.privacy.noise import flip_rate
-from fedward.privacy.plan import Plan, make_plan, noise_shares
+from fedward.privacy.plan import Plan
 from fedward.privacy.private_settings import non_private_settings
+from fedward.privacy.tasks import plan_for, task_at
 from fedward.samples import Samples
 from fedward.study.schema import LABELS, HorizontalStudy, VerticalStudy
+from fedward.study.task import TRAIN, task_of
 from fedward.training.block import Block
 from fedward.training.build import build
 from fedward.training.deep_path import as_trained
 from fedward.training.hazard import Hazard
 from fedward.training.objective import Objective
 from fedward.training.trained import Model
+from fedward_client.adoption import ADOPTED, adopted
 from fedward_client.sources import MadeUp, SiteData, Source
 from fedward_client.storage.folder import TRAINING, Approval, SiteFolder
 from fedward_proto import codec
@@ -50,7 +54,9 @@ class SiteRun:
         self.work = folder.work(self.study.name) / run_id
         self.results = folder.results(self.study.name, run_id)
         self.prior = float(logit(self.study.event_rate))
-        self.shares = noise_shares(self.study, len(self.charter.roster))
+        self.task = task_at(self.study, task_of(run_id), self.identity.name)
+        if (self.work / ADOPTED).exists():
+            self.study = adopted(self.study, (self.work / ADOPTED).read_text())
         self.rehearsal = run_id.startswith(REHEARSAL)
         finished = (model := self.results / "model").exists()  # then a later study may have replaced its assets
         self.source: Source = SiteData(folder, approval, model / "assets" if finished else None)
@@ -91,7 +97,8 @@ class SiteRun:
             run = self.ledger.run(self.id) if self.state() else None
             if run is None or run.fingerprint != self.charter.fingerprint or run.state == "closed":
                 raise Refusal("This site is not in that run. A site enters at the start of a new run.")
-            self._plan = make_plan(self.study, run.rounds, sites=len(self.charter.roster), stored=run.mechanisms)
+            sites = len(self.charter.roster) - (len(self.study.split.test_sites) if self.task == TRAIN else 0)
+            self._plan = plan_for(self.study, self.task, run.rounds, sites=sites, stored=run.mechanisms)
         return self._plan
 
     def horizontal(self) -> HorizontalStudy | None:
@@ -117,6 +124,12 @@ class SiteRun:
             raise Refusal("That is not this site's role in the study.")
         return block
 
+    def descriptions(self) -> list[Description]:
+        """Of the blocks that this site holds."""
+        return [
+            q for block, q in descriptions(self.study).items() if self.identity.name in self.charter.sites_of(block)
+        ]
+
     def keep(self, block: str, samples: Samples, screening: str = "") -> None:
         """Fix a block's samples for the whole run. Their keys say which are for `test`."""
         samples.save(self.samples_file(block, screening))
@@ -131,6 +144,8 @@ class SiteRun:
                 raise Refusal("This site has no samples for that step: the run has ended, or has not got that far.")
             self._samples[block] = Samples.load(self.samples_file(block))
         samples = self._samples[block]
+        if self.task != TRAIN:  # every release reads every patient
+            return samples
         wanted = (samples.keys["test"] == test) & (samples.keys.get("validation", False) == validation)
         return samples.take(wanted.to_numpy() & (samples.label >= 0))
 

@@ -78,10 +78,14 @@ def simulate(
     seed: int = 0,
     synthetic: bool = False,
     policy: str = "open",
+    task: str = "train",
+    model: PathLike | None = None,
+    start_from: PathLike | None = None,
 ) -> dict[str, Any]:
     """Train across simulated sites in real processes, and return the summary. `out` gets the model and the report.
 
-    With `policy="default"` the sites refuse exact results and keep their cap, as real ones do.
+    With `policy="default"` the sites refuse exact results and keep their cap, as real ones do. The other tasks are
+    "describe", and "validate", which tests the `model` in a folder. Training can `start_from` such a folder.
     """
     if (sites is not None and sites < 1) or alpha <= 0 or seed < 0:
         raise FedwardError("`sites` and `alpha` must be above 0, and `seed` must not be negative.")
@@ -89,8 +93,13 @@ def simulate(
         raise FedwardError(f"The policy is `open` or `default`, not '{policy}'.")
     layout = Layout(sites=sites, alpha=alpha, site_column=site_column, seed=seed, policy=policy)
     study = simulation.with_rounds(study, rounds)
+    given = {
+        key: None if path is None else Path(path) for key, path in {"model": model, "start_from": start_from}.items()
+    }
     with _as_files(study, data, mapping) as files:
-        return simulation.simulate(study, *files, Path(out), layout, synthetic=synthetic, forks=None)
+        return simulation.simulate(
+            study, *files, Path(out), layout, synthetic=synthetic, forks=None, task=task, **given
+        )
 
 
 def load_model(folder: PathLike) -> "Model":

@@ -6,7 +6,9 @@ from pathlib import Path
 
 from fedward.commands import make_app, run_app
 from fedward.files import write_atomic
+from fedward.study.load import parse_study
 from fedward.study.schema import VerticalStudy
+from fedward.study.task import TRAIN, task_of
 from fedward_server.checkpoint import Checkpoint
 from fedward_server.folder import ServerFolder
 
@@ -23,13 +25,27 @@ def fetch(study: str) -> None:
 
 
 @app.command()
-def publish(name: str, out: Path) -> None:
+def check_model(study: str, task: str, folder: Path) -> None:
+    """Refuse a model that a study, given as JSON, cannot validate or start from."""
+    from fedward_server.given_model import GivenModel
+
+    given, chosen = GivenModel(folder), parse_study(json.loads(study), "The study")
+    (given.check_as_start if task == TRAIN else given.check_for_validation)(chosen)
+
+
+@app.command()
+def publish(name: str, out: Path, task: str) -> None:
     """Copy the model to `out`, and write the report again there, with the table of sites."""
     from fedward.reports.report import by_site, write_report
     from fedward.training.trained import Model
 
     server = ServerFolder(out / "server")
-    (results,) = (path.parent for path in server.runs(name).glob("*/report.html"))
+    (results,) = (path.parent for path in server.runs(name).glob("*/report.html") if task_of(path.parent.name) == task)
+    if task != TRAIN:
+        for path in sorted(results.iterdir(), key=lambda path: path.name == "summary.json"):
+            if path.suffix in (".csv", ".html", ".json", ".yaml"):
+                write_atomic(out / path.name, path.read_bytes())
+        return
     for path in filter(Path.is_file, (results / "model").rglob("*")):
         write_atomic(out / path.relative_to(results), path.read_bytes())
     summary = json.loads((results / "summary.json").read_bytes())

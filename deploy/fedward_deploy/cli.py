@@ -31,6 +31,7 @@ ModelArgument = Annotated[Path, typer.Argument(metavar="MODEL_DIR", exists=True,
 Patients = Annotated[int | None, typer.Option(min=1, max=1_000_000)]
 Seed = Annotated[int, typer.Option(min=0, help="It reaches no noise and no split.")]
 Sites = Annotated[int | None, typer.Option(min=1, max=1024)]
+TaskOption = Annotated[str, typer.Option(help="train, describe or validate.")]
 Json = Annotated[bool, typer.Option("--json")]
 
 
@@ -101,19 +102,22 @@ def privacy(
     rounds: RoundsOption = None,
     patients: Annotated[int, typer.Option(min=1, max=10**9, help="For the forecast: patients in all.")] = 500,
     sites: Annotated[int, typer.Option(min=1, max=1024, help="For the forecast: sites of a horizontal study.")] = 10,
+    task: TaskOption = "train",
     overrides: SetOption = None,
     as_json: Json = False,
 ) -> None:
     """Show what a run costs, before any data is touched."""
     from fedward.privacy import advice
-    from fedward.privacy.plan import make_plan
     from fedward.privacy.statement import as_text, statement
+    from fedward.privacy.tasks import check_task, plan_for
     from fedward.reports.noised import TOO_FEW, WIDEST_INTERVAL, forecast
 
     chosen = _study(study, overrides)
     sites, where = (sites, f" at {sites} equal site(s)") if chosen.kind == "horizontal" else (1, "")
-    plan = make_plan(chosen, rounds, sites=sites)
+    plan = plan_for(chosen, check_task(chosen, task), rounds, sites=sites)
     found = statement(chosen, plan)
+    if task != "train" or not plan.test_ratio:
+        return print(json.dumps(found) if as_json else as_text(found))
     size = advice.advice(chosen, rounds, patients=patients, sites=sites) if found["epsilon"] else {}
     width = forecast(chosen, plan, patients=patients, sites=sites)
     found["forecast"] = {"patients": patients, "sites": sites, "auroc_width": width} | size
@@ -164,13 +168,19 @@ def simulate(
     policy: Annotated[
         str, typer.Option(help="open, or default: sites refuse exact results, as real ones do.")
     ] = "open",
+    task: TaskOption = "train",
+    model: Annotated[Path | None, typer.Option(metavar="MODEL_DIR", exists=True, help="The model to validate.")] = None,
+    start_from: Annotated[
+        Path | None, typer.Option("--from", metavar="MODEL_DIR", exists=True, help="Start training from this model.")
+    ] = None,
 ) -> None:
-    """Partition your data among simulated sites, and train across real processes on this machine."""
+    """Partition your data among simulated sites, and do a task across real processes on this machine."""
     from fedward_deploy import api
 
     chosen = _study(study, overrides)
     layout: dict[str, Any] = {"sites": sites, "alpha": alpha, "site_column": site_column, "seed": seed}
-    summary = api.simulate(chosen, data, out, mapping=mapping, rounds=rounds, policy=policy, **layout)
+    job: dict[str, Any] = {"task": task, "model": model, "start_from": start_from}
+    summary = api.simulate(chosen, data, out, mapping=mapping, rounds=rounds, policy=policy, **layout, **job)
     _conclude(summary, out)
 
 
@@ -310,13 +320,9 @@ def _keep_inputs(inputs: list[Path | None], *outputs: Path | None) -> None:
 
 
 def _conclude(summary: dict[str, Any], out: Path) -> None:
-    from fedward.privacy.statement import in_words
-    from fedward.reports.figures import headline
+    from fedward.reports.conclusion import conclusion
 
-    print(headline(summary))
-    if not summary.get("local"):
-        print(in_words(summary["privacy"]))
-    print(f"Report: {out / 'report.html'}")
+    print(conclusion(summary, out))
 
 
 def main() -> None:

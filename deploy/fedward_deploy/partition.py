@@ -1,7 +1,9 @@
 """Partition one data set among simulated sites."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import cycle
 from pathlib import Path
 from typing import cast
 
@@ -52,19 +54,19 @@ def partition(study: Study, data: Path, mapping: Mapping, out: Path, layout: Lay
         sites = _by_outcome(label, layout, f"{data} has {len(label)} eligible window(s)")
         return cast(Shards, papers("shards").by_window(study, data, windows, sites, out))
     else:
-        site_of = _dealt(keys.assign(label=label), layout, data, "an eligible window")
+        site_of = _dealt(keys.assign(label=label), layout, data, "an eligible window", windows.visits.ids)
     folders = {site: out / site / "data" for site in sorted(set(site_of.values()))}
     return horizontal.write_shards(study, data, windows.mapping, site_of, folders)
 
 
 def _by_patient(study: Study, data: Path, mapping: Mapping, out: Path, layout: Layout) -> Shards:
     """Each site gets its patients' labels, and the table of each modality that any of them has."""
-    labels = vertical.read_labels(study, data, mapping).frame
+    labels = vertical.read_labels(study, data, mapping)
     if layout.site_column:
         table = Source(data, mapping).table(LABELS, ["patient_id"], [layout.site_column])
         site_of = _named(horizontal.first_values(table, layout.site_column))
     else:
-        site_of = _dealt(labels, layout, data, "a label")
+        site_of = _dealt(labels.frame, layout, data, "a label", labels.rows["patient_id"])
     held = {LABELS: set(site_of)}
     for name in study.modalities:
         if vertical.find_table(data, name, mapping):
@@ -81,15 +83,21 @@ def _by_patient(study: Study, data: Path, mapping: Mapping, out: Path, layout: L
 def _named(given: dict[str, str]) -> dict[str, str]:
     """Each patient's site, from their value in the site column."""
     values = sorted(set(given.values()))
-    plain = [re.sub(r"[^A-Za-z0-9]+", "-", value).strip("-")[:40] for value in values]
+    plain = map(as_name, values)
     names = [f"{name}-{text}".rstrip("-") for name, text in zip(_site_names(len(values)), plain, strict=True)]
     return {patient: names[values.index(value)] for patient, value in given.items()}
 
 
-def _dealt(labels: pd.DataFrame, layout: Layout, data: Path, having: str) -> dict[str, str]:
+def as_name(value: str) -> str:
+    return re.sub(r"[^A-Za-z0-9]+", "-", value).strip("-")[:40]
+
+
+def _dealt(labels: pd.DataFrame, layout: Layout, data: Path, having: str, everyone: Iterable[str]) -> dict[str, str]:
+    """Those of `everyone` with no label go to the sites in turn, so that `describe` counts their exclusion."""
     ever = labels.groupby("patient_id")["label"].max()
     sites = _by_outcome(ever.to_numpy(), layout, f"{data} has {len(ever)} patient(s) with {having}")
-    return dict(zip(ever.index, sites.tolist(), strict=True))
+    excluded = zip(sorted(set(everyone) - set(ever.index)), cycle(sites.tolist()), strict=False)
+    return dict(zip(ever.index, sites.tolist(), strict=True)) | dict(excluded)
 
 
 def dirichlet(classes: np.ndarray, sites: int, alpha: float, random: np.random.Generator) -> np.ndarray:

@@ -13,16 +13,18 @@ import pandas as pd
 from fedward.enrolment.charter import REHEARSAL
 from fedward.errors import Refusal
 from fedward.files import read_record, write_atomic
+from fedward.inputs.description import read_patients
 from fedward.privacy.split import in_test, in_validation
 from fedward.privacy.statement import bounded
 from fedward.samples import Samples
 from fedward.study.schema import PREDICTOR
+from fedward.study.task import DESCRIBE, TRAIN, VALIDATE, task_of
 from fedward.training.build import build
 from fedward.training.deep_path import as_trained
 from fedward.training.trained import Model
 from fedward_client.gate import Gate
 from fedward_client.handlers.matching import MATCHES
-from fedward_client.policy import draw_for, ledger_run, reviewed
+from fedward_client.policy import check_consent, draw_for, ledger_run, reviewed
 from fedward_client.run import SiteRun
 from fedward_client.storage.draws import Draws
 from fedward_client.storage.patient_files import write_frame
@@ -39,17 +41,21 @@ log = logging.getLogger("fedward")
 def open_run(run: SiteRun, request: Request, _: Gate, prepare: Callable[[Samples], Samples] = lambda s: s) -> None:
     """Accept a run that is approved and fits under the cap, and fix its data and its round budget."""
     if run.ledger.run(run.id) is None:
-        if not run.rehearsal and run.folder.runs_left(run.approval) < 1:
-            raise Refusal("This site has approved no further run. Its operator can, with `fedward-client join`.")
+        if not run.rehearsal:
+            check_consent(run.folder, run.approval, task_of(run.id))
         checked, found = None if run.rehearsal else run.approval.read(quick=True), None
         if checked:
             found = reviewed(run.folder, run.approval, checked)
-        draw = draw_for(run.folder, run.approval, checked) if checked else ""
+        draw = draw_for(run.folder, run.approval, checked) if checked and run.task == TRAIN else ""
         offered = ledger_run(run.approval, run.id, request.rounds, draw=draw)
-        if study := run.horizontal():
-            samples = run.source.windows(study, checked.windows if checked else None)
+        if run.task == DESCRIBE:
+            for query in run.descriptions():
+                patients = read_patients(run.study, query, run.approval.data, run.approval.mapping)
+                run.keep(query.block, patients.without(run.folder.withdrawn(patients.keys["patient_id"])))
+        elif study := run.horizontal():
+            samples = run.source.windows(study, checked.windows if checked and study is run.charter.study else None)
             split = samples, study.split, bytes.fromhex(run.identity.split_key)
-            keys = samples.keys.assign(test=in_test(*split), validation=in_validation(*split))
+            keys = samples.keys.assign(test=in_test(*split) | (run.task == VALIDATE), validation=in_validation(*split))
             run.keep(PREDICTOR, prepare(replace(samples, keys=keys)))
         if draw:
             Draws(run.folder).begin(run.study, draw)

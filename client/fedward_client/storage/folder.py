@@ -16,6 +16,7 @@ from fedward.files import dump_record, read_record, write_atomic
 from fedward.privacy.ledger import Ledger, Run
 from fedward.study.mapping import Mapping
 from fedward.study.settings import Name, Settings
+from fedward.study.task import TRAIN, Task, task_of
 
 if TYPE_CHECKING:
     from fedward.inputs.check import Checked
@@ -40,6 +41,8 @@ class Approval(Settings):
     dataset: Name
     runs: int
     allow_exact: bool
+    # Each is approved for so many `runs`. Before there were other tasks, an approval was of training.
+    tasks: tuple[Task, ...] = (TRAIN,)
     # In a vertical study: the most evidence about one patient. Screenings a year, samples, and label dates in training.
     screenings: int = 4
     samples: int = 12
@@ -140,9 +143,10 @@ class SiteFolder:
             write_atomic(self.of_study(name) / "earlier" / f"{old}.json", path.read_bytes(), secret=True)
         write_atomic(path, dump_record("approval", approval.model_dump(mode="json")), secret=True)
 
-    def runs_left(self, approval: Approval) -> int:
+    def runs_left(self, approval: Approval, task: Task = TRAIN) -> int:
         """A run uses up its approval with its first release."""
-        return approval.runs - sum(run.approval == approval.id and run.state != "offered" for run in self.ledger.runs())
+        used = [run for run in self.ledger.runs() if run.approval == approval.id and run.state != "offered"]
+        return approval.runs - sum(task_of(run.id) == task for run in used) if task in approval.tasks else 0
 
     def under_way(self, study: str) -> Run | None:
         return next((run for run in self.ledger.runs() if run.study == study and run.state == "started"), None)

@@ -16,16 +16,18 @@ from fedward.plugins import papers
 from fedward.privacy.accounting import EVERYONE, GAUSSIAN_PART, Mechanism, Span, epsilon
 from fedward.privacy.disclosures import disclosures, relays
 from fedward.privacy.private_settings import non_private_settings
-from fedward.privacy.queries import queries
+from fedward.privacy.queries import Query, queries
 from fedward.privacy.queries.bins import Bins
 from fedward.privacy.queries.count import Count
 from fedward.privacy.queries.residuals import Residuals
 from fedward.privacy.releases import Noised, Release, Unbounded
 from fedward.study.schema import FUSION, LABELS, PREDICTOR, Study, VerticalStudy
+from fedward.study.task import TRAIN, Task
 
 RESIDUALS, BINS = Residuals.name, Bins.name
 _PROFILE = "/profile"
 PROFILE = BINS + _PROFILE
+_SUMMED = "Everyone, summed over sites"
 
 # Under a temporal split the same patients are trained on and tested, so evaluation takes a part of one budget.
 _TEMPORAL_EVALUATION_SHARE = 0.15
@@ -56,6 +58,9 @@ class Plan:
     shares: int = 1
     sites_per_patient: int = 1
     shared_noise: bool = False
+    task: Task = TRAIN
+    # The test patients for each patient that a site's size counts.
+    test_ratio: float = 1.0
 
     def __getitem__(self, name: str) -> Mechanism:
         return {mechanism.name: mechanism for mechanism in self.mechanisms}[name]
@@ -91,6 +96,8 @@ class Plan:
 
     def run_noise(self, block: str) -> float:
         """The noise in a site's summed gradient when all steps are averaged, in clip bounds."""
+        if self.task != TRAIN:
+            return 0.0
         m = self[training_of(block)]
         return m.noise / m.sample_rate / math.sqrt(m.steps * m.releases)
 
@@ -171,18 +178,29 @@ def make_plan(study: Study, rounds: int | None = None, *, sites: int = 1, stored
         shares=noise_shares(study, sites),
         sites_per_patient=privacy.sites_per_patient,
         shared_noise=privacy.noise == "shared",
+        test_ratio=study.split.test / (1 - study.split.test - study.split.validation),
     )
 
 
 def _noised(study: Study, charged: Collection[str]) -> Iterator[Noised]:
     """Those that have a mechanism: a run that began under an earlier version may lack some."""
-    summed, change = "Everyone, summed over sites", "Each round's change to the model"
+    change = "Each round's change to the model"
     for block in study.blocks():
         yield Noised(task="size", block=block, name=size_of(block), what=Count.what, reader="Everyone", query=Count())
-        yield Noised(task="train", block=block, name=training_of(block), what=change, reader=summed)
-    for query in (query for query in queries(study) if query.name in charged):
-        name, profile = query.name, query.name + _PROFILE if query.name + _PROFILE in charged else ""
-        yield Noised(task=name, block=block, name=name, what=query.what, reader=summed, query=query, profile=profile)
+        yield Noised(task="train", block=block, name=training_of(block), what=change, reader=_SUMMED)
+    yield from (noised_statistic(query, block, charged) for query in queries(study) if query.name in charged)
+
+
+def noised_statistic(query: Query, block: str, charged: Collection[str]) -> Noised:
+    name, profile = query.name, query.name + _PROFILE if query.name + _PROFILE in charged else ""
+    return Noised(task=name, block=block, name=name, what=query.what, reader=_SUMMED, query=query, profile=profile)
+
+
+def shares_of(query: Query, study: Study, patients: Span, factor: float = 1) -> dict[Mechanism, float]:
+    """A query's mechanisms, each with its share of the precision."""
+    m, share = Mechanism(name=query.name, patients=patients, releases=query.releases(study)), query.share(study)
+    parts = {m: 1 - query.profile_share, replace(m, name=m.name + _PROFILE): query.profile_share}
+    return {m: factor * share * part for m, part in parts.items() if part}
 
 
 def _sides(study: Study) -> tuple[Span, Span]:
@@ -201,12 +219,10 @@ def _mechanisms(study: Study, rounds: int) -> tuple[Mechanism, ...]:
     trained: dict[Mechanism, float] = {}
     tested: dict[Mechanism, float] = {}
     for query in queries(study):
-        m = Mechanism(name=query.name, patients=test if query.test else train, releases=query.releases(study))
-        share = query.share(study) * (_TEMPORAL_EVALUATION_SHARE if query.test and train == test else 1)
-        side = tested if query.test else trained
-        side[m] = share * (1 - query.profile_share)
-        if query.profile_share:
-            side[replace(m, name=m.name + _PROFILE)] = share * query.profile_share
+        if not query.test:
+            trained |= shares_of(query, study, train)
+        elif study.split.test:
+            tested |= shares_of(query, study, test, _TEMPORAL_EVALUATION_SHARE if train == test else 1)
     for block, training in study.blocks().items():
         steps = Mechanism(
             name=training_of(block),
@@ -218,17 +234,17 @@ def _mechanisms(study: Study, rounds: int) -> tuple[Mechanism, ...]:
         trained[Mechanism(name=size_of(block), patients=train)] = privacy.size_share / len(parts)
         trained[steps] = (1 - privacy.size_share - privacy.calibration_share) * parts[block]
 
-    budgets = [trained | tested] if train == test else [trained, tested]
+    budgets = [trained | tested] if train == test or not tested else [trained, tested]
     if isinstance(study, VerticalStudy):
-        budgets = [_with_roles(study, budget) for budget in budgets]
+        budgets = [with_roles(study, budget) for budget in budgets]
     target = privacy.epsilon, privacy.delta, privacy.sites_per_patient, privacy.noise == "shared"
-    noised = [m for budget in budgets for m in _calibrate(tuple(budget.items()), *target)]
+    noised = [m for budget in budgets for m in calibrated(tuple(budget.items()), *target)]
     if privacy.epsilon and privacy.sigma:
         noised = [replace(m, noise=privacy.sigma) if m.name in map(training_of, parts) else m for m in noised]
     return tuple(noised)
 
 
-def _with_roles(study: VerticalStudy, shares: dict[Mechanism, float]) -> dict[Mechanism, float]:
+def with_roles(study: VerticalStudy, shares: dict[Mechanism, float]) -> dict[Mechanism, float]:
     """With what one site's record does to each release. Without the label site's record, the whole patient is gone.
 
     Without another site's, the patient leaves that site's encoders, and stays in all that follows with other evidence.
@@ -255,7 +271,7 @@ def _with_roles(study: VerticalStudy, shares: dict[Mechanism, float]) -> dict[Me
 
 
 @lru_cache(maxsize=64)
-def _calibrate(
+def calibrated(
     shares: tuple[tuple[Mechanism, float], ...], target: float | None, delta: float, sites: int, shared: bool
 ) -> list[Mechanism]:
     """The least noise, in proportion to the shares, that the accountant accepts."""

@@ -11,7 +11,7 @@ _ANY_VALUE = """
     window columns time_axis index_visits features endpoint include modalities sample_key
     privacy.epsilon privacy.delta privacy.unit privacy.noise privacy.sites_per_patient privacy.samples_per_patient
     privacy.size_share privacy.calibration_share privacy.sigma privacy.site_samples
-    split.test split.validation
+    privacy.describe_epsilon expected_patients split.test split.validation split.test_sites
     federation.quorum federation.deadline federation.patience federation.participation federation.topology
     labels.rule labels.epsilon labels.samples_per_patient
     alignment.max_patients alignment.max_samples alignment.min_shared
@@ -33,7 +33,7 @@ _PRIVATE: dict[str, Callable[[Any], bool]] = dict.fromkeys(_ANY_VALUE.split(), l
     "training.clip_per": lambda value: value == "patient",
     "training.local_epochs": lambda value: value is None,
     "privacy.noise_on": lambda value: value == "step",
-    "split.by": lambda value: value in ("patient", "time"),
+    "split.by": lambda value: value in ("patient", "time", "site"),
     "augmentation.method": lambda value: value == "none",
     "threshold": lambda value: value == "event_rate" or isinstance(value, float),
     "standardise": lambda value: value == "study",

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from fedward.study.cohort import Cohort
+from fedward.study.mapping import Text
 from fedward.study.modalities import Modalities
 from fedward.study.settings import Name, Settings
 from fedward.study.training import Training
@@ -19,6 +20,8 @@ MAX_SITES = 1024
 
 class Privacy(Settings):
     epsilon: float | None = Field(3.0, ge=0.01, le=100)
+    # What `describe` costs. Training and `validate` each cost `epsilon`.
+    describe_epsilon: float = Field(1.0, ge=0.01, le=100)
     delta: float = Field(1e-5, ge=1e-10, le=1e-3)
     unit: str = Field("patient", max_length=40)
     # `shared` divides the noise that one site would add among the sites, so that only their encrypted sum is private.
@@ -52,10 +55,25 @@ class Augmentation(Settings):
 
 
 class Split(Settings):
-    by: Literal["patient", "time"] = "patient"
-    test: float = Field(0.3, gt=0, lt=1)
+    by: Literal["patient", "time", "site"] = "patient"
+    # 0 trains on everyone, and tests nobody.
+    test: float = Field(0.3, ge=0, lt=1)
+    # With `by: site`, every patient of these sites is tested, and every other patient trains.
+    test_sites: tuple[Text, ...] = Field((), max_length=MAX_SITES)
     # Kept out of training, for `threshold: youden`.
     validation: float = Field(0, ge=0, lt=1)
+
+    @model_validator(mode="after")
+    def _whole_sites_are_held_out(self) -> Self:
+        if (self.by == "site") != bool(self.test_sites):
+            raise ValueError("`by: site` and test_sites go together")
+        if self.test_sites and self.validation:
+            raise ValueError("`by: site` has no validation set")
+        if len(set(self.test_sites)) < len(self.test_sites):
+            raise ValueError("test_sites names a site twice")
+        if self.test_sites:
+            vars(self)["test"] = 0.0
+        return self
 
     @model_validator(mode="after")
     def _some_is_left(self) -> Self:
@@ -113,6 +131,8 @@ class _Study(Settings):
     title: str = ""
     intended_use: str = "Research only."
     event_rate: float = Field(gt=0, lt=1)
+    # At all sites together. Only the warning that a study is too small reads it.
+    expected_patients: int | None = Field(None, ge=1, le=10**9)
     seed: int = Field(0, ge=0, lt=2**32)
     privacy: Privacy = Privacy()
     training: Training = Training()

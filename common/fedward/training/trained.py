@@ -53,6 +53,8 @@ class Model:
     calibrated: bool | None = None
     # Of the hazard, for time to event.
     baseline: tuple[float, ...] = ()
+    # The models that its training started from, the earliest first.
+    lineage: tuple[dict[str, Any], ...] = ()
 
     @classmethod
     def of_run(
@@ -109,6 +111,7 @@ class Model:
             "calibrated": self.calibrated,
             "base_rate": self.base_rate and self.base_rate._asdict(),
             "privacy": self.privacy,
+            "lineage": self.lineage,
             "assets": self.asset_digests,
             "coarse_evidence": self.coarse_evidence,
             "study": self.study.model_dump(mode="json"),
@@ -149,4 +152,5 @@ def _calibration(fields: dict[str, Any]) -> dict[str, Any]:
         "base_rate": BaseRate(**stored) if stored else None,
         "calibrated": fields.get("calibrated"),
         "baseline": tuple(fields.get("baseline", ())),
+        "lineage": tuple(fields.get("lineage", ())),
     }

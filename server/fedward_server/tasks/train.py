@@ -15,10 +15,12 @@ from scipy.special import logit
 
 from fedward.errors import FedwardError, Refusal
 from fedward.privacy.accounting import Mechanism, epsilon
-from fedward.privacy.plan import RESIDUALS, at_sites, make_plan, size_of, training_of
+from fedward.privacy.plan import RESIDUALS, at_sites, size_of, training_of
 from fedward.privacy.statement import bounded, statement
+from fedward.privacy.tasks import plan_for
 from fedward.reports import convergence
 from fedward.study.schema import FUSION, HorizontalStudy, Study, VerticalStudy
+from fedward.study.task import TRAIN, Task
 from fedward.training.block import Block
 from fedward.training.build import build
 from fedward.training.deep_path import as_trained, with_deep_path
@@ -30,7 +32,7 @@ from fedward_server import fedavg
 from fedward_server.checkpoint import FILE, Checkpoint, calibration_step
 from fedward_server.federation import Exhausted, Federation, Refused
 from fedward_server.shared import SharedSums
-from fedward_server.tasks import assess, ratios, restored, vertical
+from fedward_server.tasks import assess, context, ratios, restored, vertical
 from fedward_server.tasks.calibrate import calibrate
 
 _LARGEST_SIZE = 1e10
@@ -48,11 +50,13 @@ class Mean(NamedTuple):
 
 
 class Coordinator:
+    task: Task = TRAIN
+
     def __init__(self, federation: Federation, state: Checkpoint, folder: Path, assets: Path) -> None:
         self.federation, self.state, self.folder, self.assets = federation, state, folder, assets
         self.charter, self.last = federation.charter, federation.charter.last_block
         stored = Mechanism.load_all(state.mechanisms)
-        self.plan = make_plan(self.study, state.rounds, sites=len(self.charter.roster), stored=stored)
+        self.plan = plan_for(self.study, self.task, state.rounds, sites=len(self.charter.roster), stored=stored)
         self._networks: dict[str, Block] = {}  # of the blocks that have trained, so the model is chosen by then
         self._declined: set[str] = set()  # latecomers that were asked
         self.shared = SharedSums(federation, state, folder) if self.plan.shares > 1 else None
@@ -113,7 +117,9 @@ class Coordinator:
         need = len(self.charter.roster) if self.is_vertical else self.federation.quorum(self.last)
         replies = self.federation.replies(asked, need=need, patient=True, unanimous=True)
         self.state.members = list(replies)
-        self.state.allow_exact = [site for site, reply in replies.items() if reply.allows_exact]
+        self.state.allow_exact = [
+            site for site, reply in replies.items() if reply.allows_exact and self.plan.test_ratio
+        ]
         self.state.sites = {b: [s for s in self.charter.sites_of(b) if s in replies] for b in self.study.blocks()}
         self.state.intercept = float(logit(self.study.event_rate))
         for block in self.study.blocks():
@@ -205,10 +211,17 @@ class Coordinator:
         from fedward.reports.report import write_report
 
         state, study = self.state, self.study
+        if "model" not in state.steps_done:
+            context.complete(self)
         self.once("model", lambda: self.model().save(self.folder / "model"))
         weights, summary = b"".join(map(self.weights, study.blocks())), json.dumps(state.summary, indent=1)
         request = self.request("finish", weights=weights, intercept=state.intercept, summary=summary)
         self.once("report", lambda: write_report(self.folder, study, state.summary, self.model()))
+        self.deliver(request)
+
+    def deliver(self, request: Request) -> None:
+        """End the run at every site that has not confirmed that yet."""
+        state = self.state
         asked = self.federation.ask([site for site in state.members if site not in state.delivered], request)
         confirmed = {*state.delivered, *self.federation.replies(asked, need=0)}
         state.delivered = [site for site in state.members if site in confirmed]
@@ -311,21 +324,27 @@ class Coordinator:
         marks = np.unique(np.linspace(0, self.state.rounds, 16).round().astype(int)).tolist()
         return [(mark, self.spent(dict.fromkeys(self.first_blocks, mark))) for mark in marks]
 
+    def epsilon_with(
+        self, others: Sequence[Sequence[Mechanism]] = (), *, shared: bool = False, sites: int = 0
+    ) -> float | None:
+        """Of this run, those that it started from and `others`, for a patient at so many `sites`."""
+        runs = [*others, *map(Mechanism.load_all, self.state.earlier), self.plan.mechanisms]
+        shared = shared or self.plan.shared_noise or self.state.earlier_shared_noise
+        each = [at_sites(run, sites or self.plan.sites_per_patient, shared=shared).values() for run in runs]
+        return bounded(epsilon({str(n): met for n, met in enumerate(chain.from_iterable(each))}, self.plan.delta))
+
     def privacy(self) -> dict:
         privacy = statement(self.study, self.plan)
         if self.state.earlier:
-            runs = [*map(Mechanism.load_all, self.state.earlier), self.plan.mechanisms]
-            shared = self.plan.shared_noise or self.state.earlier_shared_noise
-
-            def total(sites: int) -> float:
-                each = [at_sites(mechanisms, sites, shared=shared).values() for mechanisms in runs]
-                return epsilon({str(n): met for n, met in enumerate(chain.from_iterable(each))}, self.plan.delta)
-
-            whole = bounded(total(self.plan.sites_per_patient))
-            privacy |= {"epsilon": whole, "epsilon_of_this_run": privacy["epsilon"], "runs": len(runs)}
+            whole = self.epsilon_with()
+            privacy |= {
+                "epsilon": whole,
+                "epsilon_of_this_run": privacy["epsilon"],
+                "runs": len(self.state.earlier) + 1,
+            }
             by_sites = privacy.pop("epsilon_by_sites", ())
             if whole and by_sites:
-                privacy["epsilon_by_sites"] = {sites: total(int(sites)) for sites in by_sites}
+                privacy["epsilon_by_sites"] = {sites: self.epsilon_with(sites=int(sites)) for sites in by_sites}
         if self.state.earlier_shared_noise:
             privacy["noise"] = "shared"
         return privacy

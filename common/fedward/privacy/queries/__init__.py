@@ -33,11 +33,13 @@ class Public(NamedTuple):
 class Query:
     """The gate sums each patient's rows, clips that to an L2 norm of 1, sums over patients and adds the noise."""
 
-    name: ClassVar[str]
+    name: str
     # For the table of what leaves.
     what: ClassVar[str]
     # Whether it reads the test patients, or else the training patients.
     test: ClassVar[bool] = True
+    # Whether it reads a model's logits. If not, it is given zeros.
+    scored: ClassVar[bool] = True
     # A patient's rows are divided by their number, or by this if it is more.
     fewest: ClassVar[int] = 1
     # Whether every patient counts once, as the mean of their rows, whatever `privacy.samples_per_patient` is.
