@@ -8,14 +8,25 @@ import sqlite3
 import sys
 import threading
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from fedward.errors import FedwardError
+from fedward.location import Database, locate
+
+
+def _data(given: str) -> Path | Database:
+    if isinstance(data := locate(given), Path) and not data.exists():
+        raise typer.BadParameter(f"Path '{given}' does not exist.")
+    return data
+
 
 StudyArgument = Annotated[str, typer.Argument(metavar="STUDY", help="A preset's name or a YAML file.")]
-DataOption = Annotated[Path, typer.Option("--data", help="A visit table, or a folder of modalities.", exists=True)]
+# A Path or a Database. Typer takes no union.
+DataOption = Annotated[
+    Any, typer.Option("--data", metavar="PATH", parser=_data, help="A table, a folder of tables, or a database's URL.")
+]
 MappingOption = Annotated[Path | None, typer.Option("--mapping", help="Your column names and codes.", exists=True)]
 RoundsOption = Annotated[int | None, typer.Option("--rounds", min=1, help="The round budget. Default: the study's.")]
 SetOption = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a study setting.")]

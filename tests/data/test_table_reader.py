@@ -124,7 +124,7 @@ def test_a_mark_that_could_be_thousands_is_never_guessed(read):
         (CLEAN.replace("007", "ab 1").replace("\n7,", "\nAB1,"), "row 3.*'AB1' differs only in spaces or case.*row 2"),
         (CLEAN.replace("007", "1.23457E+19"), "row 2.*rounded"),
         (CLEAN.replace("007", ""), "row 2.*not an id"),
-        (CLEAN.replace("\n", ",Score\n"), "columns 3 and 5 are both named"),
+        (CLEAN.replace("\n", ",score\n"), "columns 3 and 5 are both named"),
         ("title\n\n" + CLEAN.replace("\n7,", "\n\n7,").replace("-1.25", "x"), "row 7, column 'score'"),
         ("", "empty"),
     ],

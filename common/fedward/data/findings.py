@@ -9,6 +9,17 @@ from fedward.errors import FedwardError
 SHOWN_PER_KIND = 5
 
 
+def quoted(value: str) -> str:
+    return repr(value if len(value) <= 60 else value[:57] + "...") if value else "an empty cell"
+
+
+def some(values: Iterable[str], most: int = 8) -> str:
+    """The first few, quoted, and how many more there are."""
+    values = list(values)
+    more = f" and {len(values) - most:,} more" if len(values) > most else ""
+    return ", ".join(map(quoted, values[:most])) + more if values else "none"
+
+
 @dataclass
 class Findings:
     """Labelled figures in printing order, exclusions by reason, and remarks that stop nothing."""
@@ -16,6 +27,8 @@ class Findings:
     counts: dict[str, int | float | str] = field(default_factory=dict)
     exclusions: dict[str, int] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    # Every row that has a remark of its own. `notes` has only the first few of each kind.
+    details: list[str] = field(default_factory=list)
     # For each file, the columns that were read.
     columns: dict[str, list[str]] = field(default_factory=dict)
 

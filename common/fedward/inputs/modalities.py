@@ -9,22 +9,30 @@ import numpy as np
 import pandas as pd
 
 from fedward.data.findings import Findings
+from fedward.data.origins import Origin
 from fedward.data.source import Source
 from fedward.data.table import Table, read_table
+from fedward.data.timeline import MAX_DAY
 from fedward.errors import FedwardError
 from fedward.inputs import subgroups
+from fedward.inputs.modality_source import QUEUE, ModalitySource
 from fedward.inputs.reader import Reader
+from fedward.location import Data
+from fedward.outcomes.event_time import read_status
+from fedward.outcomes.rule import TIME_UNITS
 from fedward.plugins import found_in
 from fedward.samples import UNLABELLED, Samples
+from fedward.study.endpoint import EVENT
 from fedward.study.mapping import Mapping
 from fedward.study.modalities import KINDS, MAX_SAMPLE_BYTES, QUALITY_INDICATORS, Modalities
 from fedward.study.schema import LABELS
 
 KEYS = ["patient_id", "sample"]
 FOLLOW_UP = ["days", "status"]
-QUEUE = "queue"
 # Inputs listed for each reason. All are counted.
 MAX_LISTED = 1000
+# More rows than this with one reason are summed up in one note.
+SHOWN_IN_FULL = 3
 
 
 @dataclass(frozen=True)
@@ -96,28 +104,36 @@ class ModalityData:
         return samples, findings
 
     def _report(self, findings: Findings, problems: dict[int, str], dropped: dict[str, int]) -> None:
-        findings.exclusions |= {reason: int(n) for reason, n in dropped.items() if n} | Counter(problems.values())
+        reasons = Counter(problems.values())
+        findings.exclusions |= {reason: int(n) for reason, n in dropped.items() if n} | reasons
         table, patients = self.reader.table, self.reader.keys["patient_id"]
-        listed = Counter[str]()
+        numbers, listed = table.frame.index, Counter[str]()
+        findings.notes += table.notes
         for row, reason in sorted(problems.items()):
             listed[reason] += 1
             if listed[reason] > MAX_LISTED:
                 continue
-            where = f"{table.source}, row {table.frame.index[row]}, patient {patients.iat[row]}"
-            findings.notes.append(f"{where}: {self.reader.explain(row, reason)}.")
+            where = f"{table.source}, row {numbers[row]}, patient {patients.iat[row]}"
+            findings.details.append(line := f"{where}: {self.reader.explain(row, reason)}.")
+            if reasons[reason] <= SHOWN_IN_FULL:
+                findings.notes.append(line)
+            elif listed[reason] == 1:
+                findings.notes.append(
+                    f"{line} The same in {reasons[reason] - 1:,} more rows; `fedward check --all` lists them."
+                )
 
 
-def find_table(folder: Path, name: str, mapping: Mapping) -> Path | None:
-    """The file of `labels` or of a modality, if the folder has one."""
-    return Source(folder, mapping).find(name)
+def find_table(folder: Data, name: str, mapping: Mapping) -> Origin | None:
+    """What holds `labels` or a modality's table, if the data has it."""
+    source = Source(folder, mapping)
+    return source.find(name) or source.subfolder(name)
 
 
-def read_labels(study: Modalities, folder: Path, mapping: Mapping, *, labelled: bool = True) -> Labels:
+def read_labels(study: Modalities, folder: Data, mapping: Mapping, *, labelled: bool = True) -> Labels:
     """Unless `labelled`, no label is read; a folder with no labels table then gives the samples of its modalities."""
     if not labelled and not find_table(folder, LABELS, mapping):
         return _all_samples(study, folder, mapping)
-    table = Source(folder, mapping).table(LABELS, _label_columns(study, labelled), ["date", *study.subgroups])
-    return _labels(study, table, mapping, labelled)
+    return _labels(study, _labels_table(study, folder, mapping, labelled), mapping, labelled)
 
 
 def read_queue(study: Modalities, path: Path, mapping: Mapping) -> pd.DataFrame:
@@ -127,17 +143,19 @@ def read_queue(study: Modalities, path: Path, mapping: Mapping) -> pd.DataFrame:
     return _labels(study, table, mapping, False).frame
 
 
-def read_modality(study: Modalities, name: str, folder: Path, mapping: Mapping) -> ModalityData:
-    spec = study.modalities[name]
-    table = Source(folder, mapping).table(name, ["patient_id", *spec.columns()], [*_sample_column(study), "date"])
-    reader = found_in(KINDS, "READER")[spec.kind](name, spec, table, _keys(study, table), folder)
+def read_modality(study: Modalities, name: str, folder: Data, mapping: Mapping) -> ModalityData:
+    spec, source = study.modalities[name], ModalitySource(study, folder, mapping)
+    table = source.table(name, ["patient_id", *spec.columns()], [*_sample_column(study), "date"])
+    reader = found_in(KINDS, "READER")[spec.kind](name, spec, table, _keys(study, table), source.folder or Path())
+    reader.sample_key = study.sample_key
+    source.compare(name, table, reader.keys)
     table.problems.raise_any()
     return ModalityData(reader, mapping.with_entry(name, table.decided()), study.sample_key in table.headers)
 
 
 def write_shards(
     study: Modalities,
-    folder: Path,
+    folder: Data,
     mapping: Mapping,
     holdings: dict[str, dict[str, set[str]]],
     folders: dict[str, Path],
@@ -148,8 +166,9 @@ def write_shards(
         folders[site].mkdir(parents=True, exist_ok=True)
     for part in sorted({part for parts in holdings.values() for part in parts}):
         reader = None if part == LABELS else read_modality(study, part, folder, mapping).reader
-        optional = ["date", *study.subgroups]
-        table = reader.table if reader else Source(folder, mapping).table(part, _label_columns(study, True), optional)
+        table = reader.table if reader else _labels_table(study, folder, mapping, True)
+        if not reader:
+            _labels(study, table, mapping, True)  # which settles what a dash means
         patients = table.ids("patient_id")
         for site in (site for site, parts in holdings.items() if part in parts):
             rows = np.random.default_rng().permutation(np.flatnonzero(patients.isin(holdings[site][part])))
@@ -176,20 +195,21 @@ def _keys(study: Modalities, table: Table) -> pd.DataFrame:
 
 def _label_columns(study: Modalities, labelled: bool) -> list[str]:
     keys = ["patient_id", *_sample_column(study)]
-    outcome = study.endpoint.columns() if hasattr(study, "endpoint") else ["label"]
-    return [*keys, *outcome] if labelled else keys
+    return [*keys, *study.endpoint.columns()] if labelled else keys
+
+
+def _labels_table(study: Modalities, folder: Data, mapping: Mapping, labelled: bool) -> Table:
+    source = ModalitySource(study, folder, mapping)
+    return source.table(LABELS, _label_columns(study, labelled), ["date", *study.subgroups])
 
 
 def _outcome(study: Modalities, table: Table) -> dict[str, np.ndarray]:
     """The label, which is NaN where the outcome is blank, and any follow-up."""
-    if not getattr(study, "horizons", ()):
-        return {"label": table.yes_no(_label_columns(study, True)[-1])}
-    from fedward.outcomes.event_time import read_status
-    from fedward.outcomes.rule import TIME_UNITS
-
-    days = np.rint(table.numbers(str(study.endpoint.time), low=0, high=200_000, units=TIME_UNITS))
+    if not study.horizons:
+        return {"label": table.yes_no(str(study.endpoint.label))}
+    days = np.rint(table.numbers(str(study.endpoint.time), low=0, high=MAX_DAY, units=TIME_UNITS))
     status = read_status(table, study.endpoint)
-    label = np.where(np.isnan(days + status), np.nan, (status == 1) & (days <= study.horizons[-1]))
+    label = np.where(np.isnan(days + status), np.nan, (status == EVENT) & (days <= study.horizons[-1]))
     return {"label": label, "days": days, "status": status}
 
 
@@ -212,10 +232,11 @@ def _labels(study: Modalities, table: Table, mapping: Mapping, labelled: bool) -
     dropped = {"the label is blank": blank.sum(), "the row is repeated": (repeated & ~blank).sum()}
     findings.exclusions = {reason: int(count) for reason, count in dropped.items() if count}
     findings.add_columns(table.file, table.columns_read())
+    findings.notes += table.notes
     return Labels(frame, findings, mapping.with_entry(LABELS, table.decided()), rows)
 
 
-def _all_samples(study: Modalities, folder: Path, mapping: Mapping) -> Labels:
+def _all_samples(study: Modalities, folder: Data, mapping: Mapping) -> Labels:
     names = [name for name in study.modalities if find_table(folder, name, mapping)]
     if not names:
         raise FedwardError(f"{folder} has no table for any of {', '.join(study.modalities)}.")

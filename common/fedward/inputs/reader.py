@@ -55,6 +55,8 @@ class Reader:
     slow_to_check = False
     # Each row's free text, if the kind has any.
     notes: Sequence[str] = ()
+    # The study's, if it has one.
+    sample_key: str | None = None
 
     def __init__(self, name: str, spec: Any, table: "Table", keys: "pd.DataFrame", folder: Path) -> None:
         self.name, self.spec, self.table, self.keys, self.folder = name, spec, table, keys, folder

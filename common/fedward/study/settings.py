@@ -44,8 +44,37 @@ class Settings(BaseModel):
             raise FedwardError("\n".join(f"{source}: {line}" for line in lines)) from None
 
 
+class _AsTyped:
+    """A number whose text is as it was typed, since it may be a code: 077, 1.10."""
+
+    typed: str
+
+    def __str__(self) -> str:
+        return self.typed
+
+
+class _Whole(_AsTyped, int):
+    pass
+
+
+class _Fraction(_AsTyped, float):
+    pass
+
+
 class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, of which YAML would silently keep the last, and an epsilon left blank."""
+    """Keys and dates are text, and no number is octal. A repeated key and an epsilon left blank are refused."""
+
+    def construct_number(self, node: yaml.ScalarNode) -> float:
+        number: float
+        if node.tag.endswith("float"):
+            number = self.construct_yaml_float(node)
+        else:
+            number = int(node.value) if node.value.lstrip("+-").isdigit() else self.construct_yaml_int(node)
+        if str(number) == node.value:
+            return number
+        kept = _Whole(number) if isinstance(number, int) else _Fraction(number)
+        kept.typed = node.value
+        return kept
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -56,7 +85,14 @@ class _Loader(yaml.SafeLoader):
             if str(key.value) in seen:
                 raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
             seen.add(str(key.value))
+            if isinstance(key, yaml.ScalarNode):
+                key.tag = self.DEFAULT_SCALAR_TAG
         return super().construct_mapping(node, deep)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
+_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
 
 
 def parse_yaml(content: bytes | str, source: object) -> Any:

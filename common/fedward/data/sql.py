@@ -1,0 +1,69 @@
+"""A table from a database: one query, in a read-only transaction that is rolled back."""
+
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from fedward.data import cells
+from fedward.data.findings import Problems
+from fedward.data.sheet import Sheet
+from fedward.data.typed import of_objects, typed_sheet
+from fedward.errors import FedwardError
+from fedward.location import PASSWORD_VARIABLE, Database
+from fedward.study.mapping import Mapping
+
+SQLITE = (".sqlite", ".sqlite3", ".db")
+_BATCH_ROWS = 20_000
+_CONNECT_SECONDS = 10
+
+
+class Query(NamedTuple):
+    name: str
+    # A path is a SQLite file.
+    database: Database | Path
+    text: str
+
+
+def open_query(query: Query, mapping: Mapping, problems: Problems) -> Sheet:
+    import sqlalchemy  # slow to import
+
+    source, rows, size = f"{query.database}, query '{query.name}'", 0, 0
+    try:
+        with _engine(query.database).connect() as connection:
+            sqlite = connection.dialect.name == "sqlite"
+            connection.exec_driver_sql("PRAGMA query_only = ON" if sqlite else "SET TRANSACTION READ ONLY")
+            # As a subquery it can only select. The cursor takes one statement, so none can end the transaction.
+            wrapped = f"SELECT * FROM (\n{query.text.strip().rstrip(';')}\n) fedward"
+            result = connection.execution_options(stream_results=True, no_parameters=True).exec_driver_sql(wrapped)
+            names = list(result.keys())
+            columns: list[list[pa.Array]] = [[] for _ in names]
+            for batch in result.partitions(_BATCH_ROWS):
+                for parts, values in zip(columns, zip(*batch, strict=True), strict=True):
+                    parts.append(of_objects(values, mapping))
+                rows, size = rows + len(batch), size + sum(parts[-1].nbytes - 8 * len(batch) for parts in columns)
+                cells.refuse_past_limits(source, rows, rows * len(names), size)
+    except sqlalchemy.exc.DBAPIError as error:
+        cause = " ".join(str(error.orig).split("\nLINE ")[0].split())
+        advice = f" The password is read from {PASSWORD_VARIABLE}." if "password" in cause else ""
+        raise FedwardError(f"{source}: {cause.rstrip('.')}.{advice}") from None
+    text = [pa.chunked_array(parts, pa.large_string()) for parts in columns]
+    return typed_sheet(source, f"query {query.name}", names, problems, lambda places: [text[at] for at in places])
+
+
+def _engine(database: Database | Path) -> Any:
+    from sqlalchemy import URL, NullPool, create_engine, exc, make_url
+
+    try:
+        if isinstance(database, Path):
+            url = URL.create("sqlite", database=database.resolve().as_uri(), query={"mode": "ro", "uri": "true"})
+        else:
+            url = make_url(database.url).set(password=os.environ.get(PASSWORD_VARIABLE))
+            if url.get_backend_name() not in ("postgres", "postgresql"):
+                raise FedwardError(f"{database}: give a URL that starts with postgresql://, or a SQLite file's path.")
+            options = {"connect_timeout": str(_CONNECT_SECONDS), "application_name": "fedward", **url.query}
+            url = url.set(drivername="postgresql+psycopg", query=options)
+        return create_engine(url, poolclass=NullPool)
+    except (exc.ArgumentError, ValueError):
+        raise FedwardError(f"{database} is not a URL such as postgresql://USER@HOST:5432/DATABASE.") from None
