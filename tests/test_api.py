@@ -68,7 +68,7 @@ def test_a_dataframe_gets_the_risks_that_its_file_gets_whatever_its_types_order_
 
 
 def test_bad_input_is_refused_with_its_cause(model, visits):
-    with pytest.raises(api.FedwardError, match=r"^visits.csv, row 3, column 'edss': '11"):
+    with pytest.raises(api.FedwardError, match=r"^visits, row 3, column 'edss': '11"):
         api.predict(model, visits.assign(edss=visits["edss"].mask(visits.index == 1, 11)))
     with pytest.raises(api.FedwardError, match="no column 'edss'"):
         api.predict(model, visits.drop(columns="edss"))

@@ -20,6 +20,7 @@ from fedward.enrolment.kit_signature import is_intact
 from fedward.errors import FedwardError, Refusal, printable
 from fedward.files import write_atomic
 from fedward.inputs.check import Checked, check_data
+from fedward.location import Database
 from fedward.privacy.ledger import DEFAULT_CAP, DELTA, Run
 from fedward.privacy.plan import Plan
 from fedward.privacy.size_warning import expected_size
@@ -148,7 +149,7 @@ class Proposal:
         cls,
         folder: SiteFolder,
         kit_path: Path,
-        data: Path,
+        data: Path | Database,
         mapping: Mapping | None,
         *,
         dataset: str | None = None,

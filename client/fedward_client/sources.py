@@ -55,7 +55,8 @@ class SiteData:
             _log_exclusions(joined.findings | {"labels": Findings(exclusions={NO_MODALITY: len(joined.unscored)})})
             return joined.samples
         samples = read_windows(study, *self._files, allow_empty=True).samples if read is None else read
-        if study.deal_by == "window" and (listed := self._approval.data.with_name(DEALT_WINDOWS)).exists():
+        data = self._approval.data
+        if study.deal_by == "window" and isinstance(data, Path) and (listed := data.with_name(DEALT_WINDOWS)).exists():
             own = pd.MultiIndex.from_frame(pd.read_parquet(listed))
             dealt = pd.MultiIndex.from_frame(samples.keys).isin(own)
             samples = replace(samples, keys=samples.keys.assign(**{DEALT: dealt}))
@@ -70,8 +71,8 @@ class SiteData:
         return keys[~keys["patient_id"].isin(self._folder.withdrawn(keys["patient_id"]))]
 
     def exported(self, modality: str) -> date:
-        table = find_table(self._approval.data, modality, self._approval.mapping) or self._approval.data
-        return date.fromtimestamp(table.stat().st_mtime)
+        table = find_table(self._approval.data, modality, self._approval.mapping)
+        return date.fromtimestamp(table.stat().st_mtime) if isinstance(table, Path) else date.today()
 
     def features(self, study: VerticalStudy, modality: str, wanted: pd.DataFrame) -> Samples:
         check_assets(self._assets, self._approval.charter.assets)

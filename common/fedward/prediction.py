@@ -1,6 +1,5 @@
 """Use a finished model on data that is in one place."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from fedward.errors import FedwardError
 from fedward.inputs.joined import Inputs, places, read_each, read_joined, scorable
 from fedward.inputs.modalities import read_labels
 from fedward.inputs.visits.windows import read_windows
+from fedward.location import Data
 from fedward.plugins import papers
 from fedward.reports.base_rate import of_made_up_patients
 from fedward.reports.metrics import flagged
@@ -23,7 +23,7 @@ from fedward.training.fusion import FusionAttention, evidence, evidence_width
 from fedward.training.trained import NOT_CALIBRATED, NOT_PRIVATE, BaseRate, Model
 
 
-def read_inputs(model: Model, data: Path, mapping: Mapping, *, labelled: bool) -> Inputs:
+def read_inputs(model: Model, data: Data, mapping: Mapping, *, labelled: bool) -> Inputs:
     study = model.study
     if not isinstance(study, VerticalStudy) and study.features:
         windows = read_windows(study, data, mapping, labelled=labelled)

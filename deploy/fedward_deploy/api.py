@@ -6,16 +6,14 @@ Bad input raises `FedwardError`, whose text names the cause.
 import json
 import os
 from collections import abc
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 
+from fedward import location
 from fedward.errors import FedwardError
 from fedward.outcomes.rule import VISITS
 from fedward.study import load
@@ -42,12 +40,10 @@ __all__ = [
 ]
 
 PathLike = str | os.PathLike[str]
-# A file or a folder as the commands take it, a visit table, or tables by the names of their files.
+# A file, a folder or a database's URL as the commands take it, a visit table, or tables by the names of their files.
 Data: TypeAlias = PathLike | pd.DataFrame | abc.Mapping[str, pd.DataFrame]
 # A mapping file, or its content.
 Columns = PathLike | dict[str, Any] | None
-# What a mapping says about files, which a DataFrame has left behind.
-_FILE_SETTINGS = {"encoding", "separator", "sheet", "header_rows", "file"}
 
 
 @dataclass(frozen=True)
@@ -96,10 +92,8 @@ def simulate(
     given = {
         key: None if path is None else Path(path) for key, path in {"model": model, "start_from": start_from}.items()
     }
-    with _as_files(study, data, mapping) as files:
-        return simulation.simulate(
-            study, *files, Path(out), layout, synthetic=synthetic, forks=None, task=task, **given
-        )
+    source = _source(study, data, mapping)
+    return simulation.simulate(study, *source, Path(out), layout, synthetic=synthetic, forks=None, task=task, **given)
 
 
 def load_model(folder: PathLike) -> "Model":
@@ -117,8 +111,8 @@ def predict(
 
     if prevalence is not None and not 0 < prevalence < 1:
         raise FedwardError(f"A prevalence is between 0 and 1, and {prevalence} is not.")
-    with _as_files(model.study, data, mapping) as files:
-        inputs = prediction.read_inputs(model, *files, labelled=False)
+    source = _source(model.study, data, mapping)
+    inputs = prediction.read_inputs(model, *source, labelled=False)
     return Prediction(
         risks=prediction.risks(model, inputs.samples, prevalence=prevalence),
         unscored=prediction.as_written(model, inputs.unscored),
@@ -135,8 +129,8 @@ def evaluate(model: "Model", data: Data, out: PathLike | None = None, *, mapping
 
     if out is not None and Path(out, "model").exists():
         raise FedwardError(f"{out} holds the results of a run, which are left as they are. Choose another --out.")
-    with _as_files(model.study, data, mapping) as files:
-        summary = prediction.evaluate(model, prediction.read_inputs(model, *files, labelled=True))
+    source = _source(model.study, data, mapping)
+    summary = prediction.evaluate(model, prediction.read_inputs(model, *source, labelled=True))
     if out is not None:
         write_report(Path(out), model.study, summary, model)
     return summary
@@ -148,8 +142,8 @@ def recalibrate(model: "Model", data: Data, out: PathLike | None = None, *, mapp
 
     if out is not None:
         recalibration.check_free(Path(out))
-    with _as_files(model.study, data, mapping) as files:
-        own = recalibration.recalibrate(model, prediction.read_inputs(model, *files, labelled=True))
+    source = _source(model.study, data, mapping)
+    own = recalibration.recalibrate(model, prediction.read_inputs(model, *source, labelled=True))
     if out is not None:
         recalibration.save(own, Path(out))
     return own
@@ -166,38 +160,21 @@ def export_inputs(model: "Model", data: Data, *, mapping: Columns = None) -> dic
     """The exported file's inputs, by name, for the rows of `predict`'s risks."""
     from fedward.export.examples import inputs_of
 
-    with _as_files(model.study, data, mapping) as files:
-        return inputs_of(model, *files)
+    source = _source(model.study, data, mapping)
+    return inputs_of(model, *source)
 
 
-@contextmanager
-def _as_files(study: Study, data: Data, mapping: Columns) -> Iterator[tuple[Path, Mapping]]:
-    """DataFrames go through the one table reader, as files in a private folder that is deleted afterwards."""
+def _source(study: Study, data: Data, mapping: Columns) -> tuple[location.Data, Mapping]:
     if isinstance(mapping, dict):
         columns = Mapping.parse(mapping, "mapping")
     else:
         columns = load_mapping(None if mapping is None else Path(mapping))
-    if isinstance(data, str | os.PathLike):
-        yield Path(data), columns
-        return
+    if isinstance(data, str | os.PathLike | location.Database):
+        return location.locate(data), columns
     if isinstance(data, pd.DataFrame) and study.modalities:
         raise FedwardError("This study reads one table a modality. Give a dict of DataFrames, or a folder.")
     tables = {VISITS: data} if isinstance(data, pd.DataFrame) else data
-    kept = columns.model_dump(exclude={**dict.fromkeys(_FILE_SETTINGS, True), "tables": {"__all__": _FILE_SETTINGS}})
-    columns = Mapping.parse(kept, "mapping")
-    with TemporaryDirectory() as folder:
-        for name, table in tables.items():
-            _check_table(study, name, table)
-            named_index, decimal = any(table.index.names), columns.for_table(name).decimal or "."
-            table.to_csv(Path(folder, f"{name}.csv"), index=named_index, decimal=decimal)
-        try:
-            yield Path(folder), columns
-        except FedwardError as error:
-            raise FedwardError(str(error).replace(f"{folder}{os.sep}", "").replace(folder, "the data")) from None
-
-
-def _check_table(study: Study, name: str, table: object) -> None:
-    if not isinstance(table, pd.DataFrame) or Path(name).name != name:
-        raise FedwardError(f"'{name}' must be the plain name of a table, and its value a DataFrame.")
-    if name in study.modalities and study.modalities[name].kind == "image":
-        raise FedwardError(f"The photographs of '{name}' are read from a folder. Give the path of the data's folder.")
+    for name, table in tables.items():
+        if not isinstance(table, pd.DataFrame) or Path(name).name != name:
+            raise FedwardError(f"'{name}' must be the plain name of a table, and its value a DataFrame.")
+    return location.Frames(tables), columns

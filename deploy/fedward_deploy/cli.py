@@ -73,6 +73,7 @@ def check(
     mapping: MappingOption = None,
     labels_out: Annotated[Path | None, typer.Option(help="Write each sample's label to this CSV.")] = None,
     write_mapping: Annotated[Path | None, typer.Option(help="Write a suggested mapping to this file.")] = None,
+    every_row: Annotated[bool, typer.Option("--all", help="List the rows that a note sums up.")] = False,
     overrides: SetOption = None,
 ) -> None:
     """Count what a study would use of your data, and list every exclusion and problem."""
@@ -90,6 +91,8 @@ def check(
         print(f"Wrote {write_mapping}. Read it before you use it. With that mapping:")
     checked = check_data(chosen, data, given)
     print(checked)
+    for found in checked.findings.values() if every_row else ():
+        print(*found.details, sep="\n")
     if labels_out:
         if checked.labels is None:
             raise FedwardError(f"{data} has no labels to write.")

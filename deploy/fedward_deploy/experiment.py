@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from fedward.data.source import digests
 from fedward.data.table import write_csv
 from fedward.errors import FedwardError
 from fedward.files import dump_record, exclusive, read_record, write_atomic
@@ -28,7 +29,7 @@ from fedward_client.storage.folder import SiteFolder
 from fedward_deploy import processes
 from fedward_deploy.fork_server import ForkServer
 from fedward_deploy.partition import Layout
-from fedward_deploy.simulate import data_digests, simulate, synthetic_data
+from fedward_deploy.simulate import simulate, synthetic_data
 
 log = logging.getLogger("fedward")
 
@@ -80,7 +81,7 @@ class _Cells:
         self.experiment, self.data, self.mapping, self.out, self.forks = experiment, data, mapping, out, forks
         self.reference = next(iter(experiment.expanded().values()))
         self.key = read_record("experiment", out / "experiment.json")["key"]
-        self.inputs = [mapping.model_dump_json(), *data_digests(data)]
+        self.inputs = [mapping.model_dump_json(), *digests(data, mapping)]
 
     def federated(self, arm: Arm, seed: int) -> pd.DataFrame:
         return pd.read_parquet(self._simulated(arm, seed) / "scores.parquet")

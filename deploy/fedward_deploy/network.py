@@ -6,16 +6,20 @@ from pathlib import Path
 
 from fedward.enrolment.kit import SiteRequest
 from fedward.inputs.check import check_data
+from fedward.location import Data
+from fedward.study.mapping import Mapping
 from fedward.study.schema import Study
 from fedward_client.policy import Proposal
 from fedward_client.storage.folder import SiteFolder
-from fedward_deploy.partition import Layout, Shard, Shards
+from fedward_deploy.partition import Layout, Shards
 from fedward_server.folder import ServerFolder
 
 log = logging.getLogger("fedward")
 
 
-def enrol(server: ServerFolder, study: Study, shards: Shards, sites: Path, source: Shard, layout: Layout) -> None:
+def enrol(
+    server: ServerFolder, study: Study, shards: Shards, sites: Path, source: tuple[Data, Mapping], layout: Layout
+) -> None:
     """Under the open policy sites have no cap and allow exact test results: their user has all the data.
 
     Unless a column gave the sites, they are skewed draws from `source`, and their event rates depart from the study's

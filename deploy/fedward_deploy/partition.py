@@ -14,6 +14,7 @@ from fedward.data.source import Source
 from fedward.errors import FedwardError
 from fedward.inputs import modalities as vertical
 from fedward.inputs.visits import windows as horizontal
+from fedward.location import Data
 from fedward.plugins import papers
 from fedward.study.mapping import Mapping
 from fedward.study.schema import LABELS, Study, VerticalStudy
@@ -40,7 +41,7 @@ class Layout:
     experiment_key: str | None = None
 
 
-def partition(study: Study, data: Path, mapping: Mapping, out: Path, layout: Layout) -> Shards:
+def partition(study: Study, data: Data, mapping: Mapping, out: Path, layout: Layout) -> Shards:
     """Write each site's part of the data to out/SITE/data."""
     if isinstance(study, VerticalStudy):
         return _by_modality(study, data, mapping, out, layout)
@@ -59,7 +60,7 @@ def partition(study: Study, data: Path, mapping: Mapping, out: Path, layout: Lay
     return horizontal.write_shards(study, data, windows.mapping, site_of, folders)
 
 
-def _by_patient(study: Study, data: Path, mapping: Mapping, out: Path, layout: Layout) -> Shards:
+def _by_patient(study: Study, data: Data, mapping: Mapping, out: Path, layout: Layout) -> Shards:
     """Each site gets its patients' labels, and the table of each modality that any of them has."""
     labels = vertical.read_labels(study, data, mapping)
     if layout.site_column:
@@ -92,7 +93,7 @@ def as_name(value: str) -> str:
     return re.sub(r"[^A-Za-z0-9]+", "-", value).strip("-")[:40]
 
 
-def _dealt(labels: pd.DataFrame, layout: Layout, data: Path, having: str, everyone: Iterable[str]) -> dict[str, str]:
+def _dealt(labels: pd.DataFrame, layout: Layout, data: Data, having: str, everyone: Iterable[str]) -> dict[str, str]:
     """Those of `everyone` with no label go to the sites in turn, so that `describe` counts their exclusion."""
     ever = labels.groupby("patient_id")["label"].max()
     sites = _by_outcome(ever.to_numpy(), layout, f"{data} has {len(ever)} patient(s) with {having}")
@@ -120,7 +121,7 @@ def _by_outcome(classes: np.ndarray, layout: Layout, held: str) -> np.ndarray:
     return np.array(_site_names(sites))[dirichlet(classes, sites, layout.alpha, np.random.default_rng(layout.seed))]
 
 
-def _by_modality(study: VerticalStudy, data: Path, mapping: Mapping, out: Path, layout: Layout) -> Shards:
+def _by_modality(study: VerticalStudy, data: Data, mapping: Mapping, out: Path, layout: Layout) -> Shards:
     """Each modality's patients are shuffled and shared evenly among its sites, so no two modalities divide alike."""
     random, names = np.random.default_rng(layout.seed), _site_names(len(study.sites))
     roles = {role.name or name: role.holds for name, role in zip(names, study.sites, strict=True)}

@@ -11,8 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from fedward import diseases
+from fedward.data.source import digests
 from fedward.errors import FedwardError
 from fedward.files import dump_record, exclusive, file_digest, read_record, write_atomic
+from fedward.location import Data
 from fedward.study.mapping import Mapping
 from fedward.study.schema import Study
 from fedward.study.task import DESCRIBE, TRAIN, VALIDATE
@@ -46,7 +48,7 @@ def with_rounds(study: Study, rounds: int | None) -> Study:
 
 def simulate(
     study: Study,
-    data: Path,
+    data: Data,
     mapping: Mapping,
     out: Path,
     layout: Layout,
@@ -61,7 +63,7 @@ def simulate(
     study, arguments = with_sites(study, layout.sites), _command(study, task, model, start_from)
     out.mkdir(parents=True, exist_ok=True)
     with exclusive(out), ExitStack() as stack:
-        given = [study.model_dump_json(), mapping.model_dump_json(), asdict(layout), *data_digests(data)]
+        given = [study.model_dump_json(), mapping.model_dump_json(), asdict(layout), *digests(data, mapping)]
         folder = model or start_from
         marker = {"inputs": hashlib.sha256(json.dumps(given).encode()).hexdigest(), "task": task}
         marker["model"] = " ".join(map(file_digest, sorted(_model_files(folder)))) if folder else ""
@@ -123,7 +125,7 @@ def _is_prepared(out: Path, marker: dict[str, str]) -> bool:
     return True
 
 
-def _prepare(study: Study, data: Path, mapping: Mapping, out: Path, layout: Layout, forks: ForkServer) -> None:
+def _prepare(study: Study, data: Data, mapping: Mapping, out: Path, layout: Layout, forks: ForkServer) -> None:
     from fedward_deploy import network  # the accountant loads while the fork server does
     from fedward_server.folder import ServerFolder
 
@@ -141,10 +143,6 @@ def _with_test_sites(study: Study, sites: list[str]) -> Study:
     by_value = {site.split("-", 2)[-1]: site for site in sites}
     named = {by_value.get(as_name(site), site) for site in study.split.test_sites}
     return study.model_copy(update={"split": study.split.model_copy(update={"test_sites": tuple(sorted(named))})})
-
-
-def data_digests(data: Path) -> list[str]:
-    return [file_digest(path) for path in (sorted(data.iterdir()) if data.is_dir() else [data]) if path.is_file()]
 
 
 def free_port() -> int:

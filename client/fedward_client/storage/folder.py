@@ -5,7 +5,9 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
+
+from pydantic import PlainSerializer, PlainValidator
 
 from fedward.crypto import certificates
 from fedward.crypto.identity import Identity
@@ -13,6 +15,7 @@ from fedward.enrolment.charter import Charter
 from fedward.enrolment.kit import Kit, SiteRequest
 from fedward.errors import FedwardError
 from fedward.files import dump_record, read_record, write_atomic
+from fedward.location import Database, locate
 from fedward.privacy.ledger import Ledger, Run
 from fedward.study.mapping import Mapping
 from fedward.study.settings import Name, Settings
@@ -34,7 +37,7 @@ class Approval(Settings):
 
     id: str
     kit: Kit
-    data: Path
+    data: Annotated[Path | Database, PlainValidator(locate), PlainSerializer(str, when_used="json")]
     # With every decision about a whole column written in, and as the operator gave it.
     mapping: Mapping
     given_mapping: Mapping | None = None

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import pandas as pd
 
@@ -14,6 +13,7 @@ from fedward.inputs.joined import absent
 from fedward.inputs.modalities import find_table, read_labels, read_modality
 from fedward.inputs.variables import Variable
 from fedward.inputs.visits.windows import read_windows
+from fedward.location import Data
 from fedward.outcomes import follow_up
 from fedward.samples import Samples
 from fedward.study.mapping import Mapping
@@ -54,7 +54,7 @@ class Checked:
 
 def check_data(
     study: Study,
-    data: Path,
+    data: Data,
     mapping: Mapping,
     *,
     parts: Sequence[str] = (),
@@ -85,7 +85,7 @@ def check_data(
     return Checked(findings, windows.mapping, labels, samples, known, departures.find(compared), compared)
 
 
-def _check_modalities(study: Study, data: Path, mapping: Mapping, parts: Sequence[str], quick: bool) -> Checked:
+def _check_modalities(study: Study, data: Data, mapping: Mapping, parts: Sequence[str], quick: bool) -> Checked:
     known = [LABELS, *study.modalities]
     if not (parts := parts or [part for part in known if find_table(data, part, mapping)]):
         raise FedwardError(f"{data} has none of {', '.join(f'{part}.csv' for part in known)}.")

@@ -3,8 +3,6 @@
 A patient is described at their first eligible visit, or by their first sample.
 """
 
-from pathlib import Path
-
 import numpy as np
 import pandas as pd
 
@@ -12,6 +10,7 @@ from fedward.inputs import columns
 from fedward.inputs.modalities import FOLLOW_UP, ModalityData, find_table, read_labels, read_modality
 from fedward.inputs.visits.features import filled
 from fedward.inputs.visits.windows import read_windows
+from fedward.location import Data
 from fedward.privacy.description import EVENT_RATE, NO_INPUT, NO_OUTCOME, NO_VALUE, ONE_VISIT, Description
 from fedward.samples import Samples
 from fedward.study.mapping import Mapping
@@ -20,7 +19,7 @@ from fedward.study.schema import HorizontalStudy, Study, VerticalStudy
 PATIENT = "patient_id"
 
 
-def read_patients(study: Study, query: Description, data: Path, mapping: Mapping) -> Samples:
+def read_patients(study: Study, query: Description, data: Data, mapping: Mapping) -> Samples:
     if isinstance(study, HorizontalStudy) and not study.modalities:
         return _of_visits(study, query, data, mapping)
     if isinstance(study, VerticalStudy) and query.block in study.modalities:
@@ -42,7 +41,7 @@ def read_patients(study: Study, query: Description, data: Path, mapping: Mapping
     return _samples(query, reasons, labelled, values)
 
 
-def _of_visits(study: HorizontalStudy, query: Description, data: Path, mapping: Mapping) -> Samples:
+def _of_visits(study: HorizontalStudy, query: Description, data: Data, mapping: Mapping) -> Samples:
     """A patient with no eligible visit has the reason of the visit that passed most checks."""
     windows = read_windows(study, data, mapping, allow_empty=True)
     samples, unscored = windows.samples, windows.unscored[windows.unscored["reason"] != "not the first visit"]

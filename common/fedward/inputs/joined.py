@@ -9,6 +9,7 @@ import pandas as pd
 from fedward.data.findings import Findings
 from fedward.inputs import subgroups
 from fedward.inputs.modalities import KEYS, find_table, read_modality
+from fedward.location import Data
 from fedward.outcomes import follow_up
 from fedward.samples import Samples
 from fedward.study.mapping import Mapping
@@ -26,7 +27,7 @@ class Inputs(NamedTuple):
 
 
 def read_joined(
-    study: Modalities, wanted: pd.DataFrame, data: Path, mapping: Mapping, assets: Path, cache: Path | None
+    study: Modalities, wanted: pd.DataFrame, data: Data, mapping: Mapping, assets: Path, cache: Path | None
 ) -> Inputs:
     """`wanted` is as `Labels.frame`. The rows are laid out as `Modalities.spans` says."""
     found, findings = read_each(study, wanted, data, mapping, assets, cache)
@@ -39,7 +40,7 @@ def read_joined(
 
 
 def read_each(
-    study: Modalities, wanted: pd.DataFrame, data: Path, mapping: Mapping, assets: Path, cache: Path | None
+    study: Modalities, wanted: pd.DataFrame, data: Data, mapping: Mapping, assets: Path, cache: Path | None
 ) -> tuple[dict[str, Samples], dict[str, Findings]]:
     """The samples of each modality that the folder has."""
     found, findings = {}, {name: absent(data, name) for name in study.modalities}
@@ -49,7 +50,7 @@ def read_each(
     return found, findings
 
 
-def absent(data: Path, name: str) -> Findings:
+def absent(data: Data, name: str) -> Findings:
     return Findings(notes=[f"{data} has no table for {name}: it counts as missing for everyone."])
 
 

@@ -7,10 +7,11 @@ import numpy as np
 
 from fedward.files import write_atomic
 from fedward.inputs.visits.windows import Windows, write_shards
+from fedward.location import Data
 from fedward.study.cohort import DEALT_WINDOWS, Cohort
 
 
-def by_window(study: Cohort, data: Path, windows: Windows, sites: np.ndarray, out: Path) -> dict[str, Any]:
+def by_window(study: Cohort, data: Data, windows: Windows, sites: np.ndarray, out: Path) -> dict[str, Any]:
     """A site gets the list of its windows and all visits of their patients, so every site splits a patient alike."""
     shards: dict[str, Any] = {}
     for site in np.unique(sites).tolist():

@@ -1,26 +1,33 @@
 """A horizontal site's data, from its files to windows."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from fedward.data.findings import Findings, Problems
-from fedward.data.table import Table
+from fedward.data.findings import Findings
 from fedward.errors import FedwardError
-from fedward.files import write_atomic
 from fedward.inputs import subgroups
 from fedward.inputs.visits import features as inputs
-from fedward.inputs.visits.files import VisitSource
+from fedward.inputs.visits.files import VisitSource, suggest_mapping
 from fedward.inputs.visits.reading import read_visits
+from fedward.inputs.visits.sites import first_values, patient_column, write_shards
+from fedward.location import Data
 from fedward.outcomes.follow_up import cautions, counts
-from fedward.outcomes.rule import VISITS, Columns, Visits, read_days
+from fedward.outcomes.rule import Columns, Visits
 from fedward.samples import UNLABELLED, Samples
 from fedward.study.cohort import PATIENT, TIME, Cohort
 from fedward.study.mapping import Mapping, write_mapping
 
-__all__ = ["Windows", "patient_column", "read_windows", "suggest_mapping", "write_mapping", "write_shards"]
+__all__ = [
+    "Windows",
+    "first_values",
+    "patient_column",
+    "read_windows",
+    "suggest_mapping",
+    "write_mapping",
+    "write_shards",
+]
 
 
 @dataclass(frozen=True)
@@ -42,15 +49,14 @@ class Windows:
 
 
 def read_windows(
-    study: Cohort, data: Path, mapping: Mapping, *, labelled: bool = True, allow_empty: bool = False
+    study: Cohort, data: Data, mapping: Mapping, *, labelled: bool = True, allow_empty: bool = False
 ) -> Windows:
     """Every eligible window with its label or, if not `labelled`, every visit that can be scored."""
     source, findings = VisitSource(study, data, mapping, labelled=labelled), Findings()
     rule, (visits, tables) = source.rule, read_visits(source, findings)
-    line, settled = visits.line, mapping.model_copy(update=tables[VISITS].decided())
-    for name in list(tables)[1:]:
-        settled = settled.with_entry(name, tables[name].decided())
-    measured = [name for name in study.features if any(name in table.headers for table in tables.values())]
+    line, settled = visits.line, source.settled(tables)
+    given = {*source.timed, *(column for table in tables.values() for column in table.headers)}
+    measured = [name for name in study.features if name in given]
     del tables
 
     own = inputs.observed(study, visits)
@@ -135,51 +141,3 @@ def _keys(study: Cohort, visits: Visits) -> pd.DataFrame:
 
 def _share(happened: np.ndarray) -> str:
     return f"{happened.mean():.1%}" if len(happened) else "none"
-
-
-def suggest_mapping(study: Cohort, data: Path, mapping: Mapping) -> Mapping:
-    """`mapping`, plus the likeliest header for each column that was not found. A person should read it before use."""
-    source = VisitSource(study, data, mapping, labelled=True)
-    for name in source.files:
-        table, times = source.table(name, [], source.columns(name)), source.times(name)
-        spare = times if any(time in table for time in times) else times[1:]
-        found = {column: header for column, header in table.suggestions.items() if column not in spare}
-        if name == VISITS:
-            mapping = mapping.model_copy(update={"columns": mapping.columns | found})
-        elif found:
-            mapping = mapping.with_entry(name, {"columns": mapping.entry(name).columns | found})
-    return mapping
-
-
-def patient_column(study: Cohort, data: Path, mapping: Mapping, column: str) -> dict[str, str]:
-    """Each patient's value in a column of the visit table, at the first visit that has one."""
-    dated = study.time_axis != "none"
-    source = VisitSource(study, data, mapping, labelled=False)
-    table = source.table(VISITS, [PATIENT, TIME] if dated else [PATIENT], [column])
-    return first_values(table, column, read_days(table, TIME, study, required=True) if dated else 0)
-
-
-def first_values(table: Table, column: str, day: np.ndarray | int = 0) -> dict[str, str]:
-    table.require([column])
-    ids, value = table.ids(PATIENT), table.text(column)
-    stated = pd.DataFrame({"id": ids, "day": day, "value": value})[value != ""].sort_values(["day", "value"])
-    unstated = (~ids.isin(stated["id"]) & ~ids.duplicated()).to_numpy()
-    table.flag(unstated, column, "and no other row gives this patient's value")
-    table.problems.raise_any()
-    return stated.groupby("id")["value"].first().to_dict()
-
-
-def write_shards(
-    study: Cohort, data: Path, mapping: Mapping, sites: dict[str, str], folders: dict[str, Path]
-) -> dict[str, tuple[Path, Mapping]]:
-    """Write each site's own patients into its folder. Returns what `read_windows` needs there, by site."""
-    entries, source = {}, VisitSource(study, data, mapping, labelled=True)
-    for name, table in source.tables(Problems()).items():
-        site = table.ids(PATIENT).map(sites).to_numpy()
-        table.problems.raise_any()
-        for own, folder in folders.items():
-            text = table.frame.loc[site == own, list(table.headers)].to_csv(index=False)
-            write_atomic(folder / f"{name}.csv", text, secret=True)
-        columns = {column: column for column in table.headers}
-        entries[name] = table.settled().model_copy(update={"file": f"{name}.csv", "columns": columns})
-    return {site: (folder / f"{VISITS}.csv", Mapping(tables=entries)) for site, folder in folders.items()}
