@@ -56,7 +56,7 @@ services:
     volumes: ["server:/demo/server"]
     networks: [site-01, site-02, site-03, site-04, site-05, site-06, site-07, site-08, site-09, site-10]
     healthcheck:
-      test: for study in *; do fedward-server status --dir $$study && exit; done; exit 1
+      test: find */status.json -mmin -1 | grep -q .
       interval: 20s
       start_period: 3m
 

@@ -22,5 +22,5 @@ services:
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
     healthcheck:
-      test: fedward-server status --dir server
+      test: find server/status.json -mmin -1 | grep -q .
       start_period: 3m

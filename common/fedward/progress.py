@@ -44,21 +44,22 @@ def track(items: Collection[Item], what: str) -> Iterator[Item]:
 @contextmanager
 def showing(what: str) -> Iterator[Callable[[float], None]]:
     """Gives a function to call with the share that is done."""
-    work = Work(what)
-    due, bar = work.began + (_QUIET_SECONDS if sys.stderr.isatty() else LOG_SECONDS), None
+    work, terminal = Work(what), sys.stderr.isatty()
+    due, bar = work.began + (_QUIET_SECONDS if terminal else LOG_SECONDS), None
 
     def show(share: float) -> None:
         nonlocal due, bar
         work.share = share
         if time.monotonic() < due or share >= 1:
             return
-        if sys.stderr.isatty():
+        if terminal:
             from rich.console import Console
+            from rich.markup import escape
             from rich.progress import Progress
 
             if bar is None:
                 bar = Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
-                bar.add_task(what, total=1)
+                bar.add_task(escape(what), total=1)
                 bar.start()
             bar.update(bar.task_ids[0], completed=share)
         else:

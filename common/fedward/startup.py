@@ -8,17 +8,21 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-WINDOWS = (
-    "fedward does not run on Windows itself, where it could not keep a site's folder private or its ledger safe from "
-    "a crash. Run it in WSL 2 or in Docker: see docs/docker.md."
+_WINDOWS = (
+    "Error: fedward does not run on Windows itself, where it could not keep a site's folder private or its ledger safe "
+    "from a crash. Run it in WSL 2 or in Docker: see docs/docker.md."
 )
 _LOG_LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR")
 
 
+def refuse_windows() -> None:
+    if sys.platform == "win32":
+        sys.exit(_WINDOWS)
+
+
 def start_process() -> None:
     """Refuse Windows, and log to the standard output with times and levels."""
-    if sys.platform == "win32":
-        sys.exit(f"Error: {WINDOWS}")
+    refuse_windows()
     if (level := (os.environ.get("FEDWARD_LOG_LEVEL") or "INFO").upper()) not in _LOG_LEVELS:
         sys.exit(f"Error: FEDWARD_LOG_LEVEL is '{level}'. Choose from {', '.join(_LOG_LEVELS)}.")
     handler = logging.StreamHandler(sys.stdout)

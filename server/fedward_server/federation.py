@@ -22,6 +22,8 @@ from fedward_server.histories import Histories
 _ATTEMPTS = 3
 _ADMISSION_NOTICE_SECONDS = 15
 _REMINDER_SECONDS = 300
+_WORKING = "It is working on the step."
+_ABSENT = "It is not connected. `fedward-client check` there says why."
 
 Take = Callable[[str, Reply], object]
 Job = tuple[Sequence[str], Request, int]  # sites, what they are asked, and the length of their vectors
@@ -53,6 +55,9 @@ class Federation:
         self.settings = charter.study.federation
         self.key: Key | None = None
         self.histories = Histories(audit.path.parent)
+        # For the status: the step that is being collected with the number of sites that it needs, and the rounds' pace.
+        self.waiting: tuple[Asked, int] | None = None
+        self.progress: dict[str, float | None] = {}
         grid.names = {node: site for site, node in self.nodes.items()}
 
     def quorum(self, block: str, drawn: int | None = None) -> int:
@@ -65,6 +70,15 @@ class Federation:
 
     def lost(self, site: str) -> bool:
         return self.grid.lost(self.nodes[site])
+
+    def awaited(self) -> dict[str, str]:
+        """Each site that has a request to answer, and why it has not."""
+        connected = self.connected()
+        return {
+            site: _WORKING if site in connected else _ABSENT
+            for site, node in self.nodes.items()
+            if self.grid.next_for(node, 0)
+        }
 
     def ask(self, sites: Sequence[str], request: Request) -> Asked:
         return self._ask(request, dict.fromkeys(sites, self._payload(request)))
@@ -85,7 +99,7 @@ class Federation:
         waiting, attempts, notice = asked.waiting, Counter[str](), _Notice(asked.task)
         taken: dict[str, int] = {}
         refusals: dict[str, str] = {}
-        exhausted = False
+        exhausted, self.waiting = False, (asked, need)
         try:
             while waiting:
                 for message in self.grid.pull_messages(waiting):
@@ -117,6 +131,7 @@ class Federation:
                 elif patient or len(taken) + len(waiting) - len(lost) < need:
                     notice.give(lost, need)
         finally:
+            self.waiting = None
             self.grid.withdraw(waiting)
             self.histories.save()
         if asked.payloads:
