@@ -59,14 +59,18 @@ fedward-server renew --dir server ms north
 fedward-client renew --dir north server/kits/ms/north.kit
 fedward-server run --dir server ms --rehearse --listen ADDRESS &
 until fedward-server status --dir server
+fedward-server status --dir server --json
+fedward-server status --dir server --http PORT &
+fedward-client status --dir north --http SITE_PORT &
+fedward-client status --dir north --json
 fedward-client check --dir north
 fedward-client run --dir north --device cpu &
 fedward-client run --dir south &
-wait fedward-server
+wait fedward-server run
 fedward-server run --dir server ms
 fedward-server run --dir server ms --new-run
 fedward-server run --dir server ms --new-run --from last
-wait fedward-client
+wait fedward-client run
 fedward-client ledger --dir north --log
 fedward-client ledger --dir north --patient P01
 fedward-client catch-up --dir north
@@ -172,7 +176,7 @@ class Shell:
 
     def __init__(self, folder, stack):
         self.folder, self.stack, self.started = folder, stack, 0
-        self.words = {"ADDRESS": f"localhost:{free_port()}"}
+        self.words = {"ADDRESS": f"localhost:{free_port()}", "PORT": str(free_port()), "SITE_PORT": str(free_port())}
 
     def start(self, command):
         program, name, *rest = (self.words.get(word, word) for word in shlex.split(command))
@@ -208,7 +212,7 @@ class Shell:
                 while True:
                     job = self.start(line.removeprefix("until "))
                     job[1].join()
-                    if job[1].exitcode == 0 or not beside[-1][1].is_alive() or "No server" not in job[2].read_text():
+                    if not beside[-1][1].is_alive() or "No server" not in job[2].read_text():
                         break
                 self.finish(*job)
             else:

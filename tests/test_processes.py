@@ -43,7 +43,7 @@ def test_a_stopped_simulation_leaves_no_process_and_the_same_command_carries_on(
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits SIG_IGN
         ) as simulation:
             try:
-                assert any(line.startswith("Round") for line in simulation.stdout)
+                assert any(" INFO Round " in line for line in simulation.stdout)
                 children = psutil.Process(simulation.pid).children(recursive=True)
                 simulation.send_signal(stop)
                 assert "Traceback" not in simulation.communicate(timeout=120)[0]

@@ -21,12 +21,12 @@ from fedward.errors import FedwardError
 from fedward.files import exclusive
 from fedward.inputs.embedded import _patient_cache
 from fedward.samples import Samples
+from fedward.status.live import read_status
 from fedward_client import preflight
 from fedward_client.sources import SiteData
 from fedward_client.storage.folder import SiteFolder
 from fedward_client.storage.patient_files import read_list
 from fedward_proto import link
-from fedward_server.audit import read_status
 from fedward_server.checkpoint import FILE, Checkpoint
 from harness import Network, summary
 from operators import join, kit_of, running, server, site, spent, train_until, until
@@ -314,7 +314,7 @@ def test_preflight_says_what_to_do_about_data_budget_certificate_and_port(networ
     for advice in ("visit_date", "over its cap of 2", "fedward-server renew", "allow outbound TCP"):
         assert advice in found
     assert found.count("FAILED") == 4
-    assert "No server is running" in server(network, "status", ok=False)
+    assert "No server is running" in server(network, "status")
 
 
 def test_preflight_says_what_to_do_about_an_unknown_name(network, monkeypatch):

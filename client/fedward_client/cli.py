@@ -11,6 +11,7 @@ import typer
 from fedward.commands import DataOption, MappingOption, TetheredOption, exit_with_input, make_app, run_app
 from fedward.errors import FedwardError
 from fedward.startup import loading
+from fedward.status.command import HttpOption, show
 
 app = make_app("One site of a fedward study. Its records never leave it.")
 Folder = Annotated[Path, typer.Option("--dir", help="The site's folder: its keys, ledger and results.")]
@@ -151,6 +152,14 @@ def run(
             from fedward_client.service import serve
 
         serve(site, device=choose_device(device), stay=stay)
+
+
+@app.command()
+def status(folder: Folder, as_json: Annotated[bool, typer.Option("--json")] = False, http: HttpOption = None) -> None:
+    """Show the connection, the step, the budget used, and past runs."""
+    from fedward_client.status import Watcher
+
+    show(Watcher(folder).look, as_json=as_json, http=http, private_reports=True)
 
 
 @app.command()

@@ -11,8 +11,10 @@ from contextlib import suppress
 from fedward.errors import FedwardError, Refusal
 from fedward.files import write_atomic
 from fedward.privacy.ledger import Ledger
+from fedward.status.live import publish_status
 from fedward.study.task import DESCRIBE, TRAIN, VALIDATE, Task, task_of
-from fedward_client import gate
+from fedward.training.device import backbones_on
+from fedward_client import gate, status
 from fedward_client.handlers import exact, runs, untrained, vertical
 from fedward_client.preflight import connect, explain
 from fedward_client.run import SiteRun
@@ -71,11 +73,13 @@ class Responder:
         self.folder, self.study, self.device = folder, study, device
         self.finished = False
         self._run: SiteRun | None = None
+        self.activity = status.Activity()
 
     def __call__(self, content: bytes) -> bytes:
         request = Request()
         try:
-            reply = gate.respond(self.folder, request, content, self._run_for, _handler_for)
+            with backbones_on(self.device):
+                reply = gate.respond(self.folder, request, content, self._run_for, _handler_for)
             if request.task in _ENDING_RUNS:
                 tidy(self.folder, self.study)
             sent = reply.SerializeToString()
@@ -83,6 +87,8 @@ class Responder:
         except (OSError, sqlite3.Error) as error:
             Ledger(self.folder.ledger.path)  # a damaged ledger stops the site
             raise DiskTrouble(error, 3 * len(content) + 2**18) from None
+        finally:
+            self.activity.end()
         self.finished = request.task == "finish" and not reply.refusal and not (self._run and self._run.rehearsal)
         if self.finished and self._run and self._run.task != TRAIN:
             log.info("%s: this site's own report is %s.", self.study, self._run.results / "report.html")
@@ -109,6 +115,8 @@ class Responder:
         if not self._run or self._run.id != request.run or self._run.approval is not approval:
             purge(self.folder)
             self._run = SiteRun(self.folder, approval, request.run, self.device)
+        rounds = self._run.plan().rounds if request.task == "train" else 0
+        self.activity.begin(self._run.id, request.task, request.round, rounds)
         return self._run
 
     def _entry(self, request: Request, reply: Reply) -> tuple[str, str]:
@@ -145,7 +153,7 @@ def serve(folder: SiteFolder, *, device: str, stay: bool) -> None:
         except BaseException as error:
             ended.put(error)
 
-    threads = []
+    threads, activities = [], {}
     for approval in folder.approvals():
         responder = Responder(folder, approval.charter.study.name, device)
         tidy(folder, responder.study)
@@ -156,14 +164,16 @@ def serve(folder: SiteFolder, *, device: str, stay: bool) -> None:
         else:
             threads.append(threading.Thread(target=attend, args=[responder], daemon=True))
             threads[-1].start()
+            activities[responder.study] = responder.activity
     serving = len(threads)
-    while serving:
-        with suppress(OSError):
-            (folder.path / "alive").touch()  # for health checks
-        with suppress(queue.Empty):
-            if error := ended.get(timeout=5):
-                raise error
-            serving -= 1
+    with publish_status(folder.path, lambda: status.of_running(activities, device)):
+        while serving:
+            with suppress(OSError):
+                (folder.path / "alive").touch()  # for health checks
+            with suppress(queue.Empty):
+                if error := ended.get(timeout=5):
+                    raise error
+                serving -= 1
     for thread in threads:  # one that is still freeing its tensors as Python exits would abort the process
         thread.join()
 
@@ -178,6 +188,7 @@ def _attend(responder: Responder, one_at_a_time: threading.Lock, *, stay: bool) 
         try:
             _check_room(folder, room)
             connection.heartbeat()
+            responder.activity.trouble = ""
             if trouble:
                 log.info("%s: connected to %s.", responder.study, approval.kit.address)
             threading.Thread(target=_beat, args=[connection, closed], daemon=True).start()
@@ -204,7 +215,7 @@ def _attend(responder: Responder, one_at_a_time: threading.Lock, *, stay: bool) 
                 second_copy = 0.0
             if now != trouble:
                 log.warning("%s: %s Trying again.", responder.study, now)
-            trouble = now
+            trouble = responder.activity.trouble = now
         finally:
             closed.set()
             connection.close()

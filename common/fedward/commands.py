@@ -1,7 +1,6 @@
 """What the three executables share: options, and errors as messages."""
 
 import io
-import logging
 import os
 import signal
 import sqlite3
@@ -14,6 +13,7 @@ import typer
 
 from fedward.errors import FedwardError
 from fedward.location import Database, locate
+from fedward.startup import start_process
 
 
 def _data(given: str) -> Path | Database:
@@ -50,10 +50,7 @@ def make_app(summary: str) -> typer.Typer:
 def run_app(app: typer.Typer) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # an ASCII locale must not stop a note that names a patient
         sys.stdout.reconfigure(errors="backslashreplace")
-    log = logging.getLogger("fedward")
-    log.addHandler(logging.StreamHandler(sys.stdout))
-    log.setLevel(logging.INFO)
-    log.propagate = False
+    start_process()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     try:
         app()

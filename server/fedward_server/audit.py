@@ -1,18 +1,14 @@
-"""What the coordinator can see of a run: an append-only log, and the status of the running server."""
+"""What the coordinator can see of a run: an append-only log."""
 
 import json
 import os
-import threading
-import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from fedward.files import dump_record, naming, read_record, write_atomic
-
-_STATUS_SECONDS = 2
+from fedward.files import naming
 
 
 class AuditLog:
@@ -42,33 +38,3 @@ class AuditLog:
                 with suppress(ValueError):
                     if (event := json.loads(line))["run"] == run_id:
                         yield event
-
-
-@contextmanager
-def publish_status(folder: Path, status: Callable[[], dict[str, Any]]) -> Iterator[None]:
-    stop = threading.Event()
-
-    def write() -> None:
-        while True:
-            with suppress(OSError):
-                write_atomic(folder / "status.json", dump_record("status", status() | {"time": time.time()}))
-            if stop.wait(_STATUS_SECONDS):
-                return
-
-    thread = threading.Thread(target=write, daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        stop.set()
-        thread.join()
-        (folder / "status.json").unlink(missing_ok=True)
-
-
-def read_status(folder: Path) -> dict[str, Any] | None:
-    """None unless a server is running."""
-    try:
-        status = read_record("status", folder / "status.json")
-    except FileNotFoundError:
-        return None
-    return status if time.time() - status.pop("time") < 15 * _STATUS_SECONDS else None

@@ -17,8 +17,8 @@ from fedward.commands import (
     make_app,
     run_app,
 )
-from fedward.errors import FedwardError
 from fedward.startup import loading
+from fedward.status.command import HttpOption, show
 
 app = make_app("The coordinator of a fedward study. It never sees a record or a decryption key.")
 Folder = Annotated[Path, typer.Option("--dir", help="The server's folder: its keys, kits and runs.")]
@@ -136,18 +136,11 @@ def screen(folder: Folder, study: StudyArgument, prevalence: PrevalenceOption = 
 
 
 @app.command()
-def status(folder: Folder, as_json: Annotated[bool, typer.Option("--json")] = False) -> None:
-    """Show the round, and who is connected."""
-    from fedward_server.audit import read_status
+def status(folder: Folder, as_json: Annotated[bool, typer.Option("--json")] = False, http: HttpOption = None) -> None:
+    """Show the step, who is connected and awaited, the budget used, and past runs."""
+    from fedward_server.status import look
 
-    if not (found := read_status(folder)):
-        raise FedwardError(f"No server is running in {folder}.")
-    if as_json:
-        return print(json.dumps(found))
-    print(f"{found['study']}, run {found['run']}: {found['round']} of {found['rounds']} rounds done")
-    print(
-        f"Connected: {', '.join(found['connected']) or 'nobody'}\nAbsent:    {', '.join(found['absent']) or 'nobody'}"
-    )
+    show(lambda: look(folder), as_json=as_json, http=http)
 
 
 @app.command()

@@ -13,12 +13,14 @@ from fedward.enrolment.kit import split_address
 from fedward.errors import FedwardError
 from fedward.files import check_assets, exclusive
 from fedward.privacy.tasks import check_task, plan_for
+from fedward.status.live import publish_status
 from fedward.study.schema import Study, VerticalStudy
 from fedward.study.task import DESCRIBE, TRAIN, VALIDATE, Task, prefix_of, task_of
 from fedward.training.build import build
 from fedward.training.deep_path import as_trained
 from fedward_proto import link
-from fedward_server.audit import AuditLog, publish_status
+from fedward_server import status
+from fedward_server.audit import AuditLog
 from fedward_server.checkpoint import Checkpoint, new_id, runs_in
 from fedward_server.federation import Federation, nodes
 from fedward_server.folder import ServerFolder
@@ -239,16 +241,10 @@ def _serving(folder: ServerFolder, charter: Charter, state: Checkpoint, listen: 
     grid = link.Mailboxes(node_of.values(), patience=study.federation.patience)
     federation, site_of = Federation(grid, charter, state.id, AuditLog(folder.path)), folder.gatekeeper(study.name)
 
-    def status() -> dict[str, object]:
-        connected, done = federation.connected(), next(iter(state.rounds_done.copy().values()), 0)
-        absent = [site for site in charter.roster if site not in connected]
-        progress = {"round": done, "rounds": state.rounds, "connected": connected, "absent": absent}
-        return {"study": study.name, "run": state.id} | progress
-
     credentials = link.Credentials(keys.authority, keys.certificate, keys.key)
     with (
         link.serve(grid, listen, credentials, lambda pem: node_of.get(site_of(pem) or ""), sites=len(node_of)),
-        publish_status(folder.path, status),
+        publish_status(folder.path, lambda: status.of_running(federation, state)),
     ):
         log.info("Listening on %s for %d site(s).", listen, len(node_of))
         yield federation

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedward.progress import track
 from fedward.samples import Samples
 
 _SCORING_BATCH = 1024
@@ -70,7 +71,7 @@ class Block(nn.Module):
     def logits(self, samples: Samples) -> np.ndarray:
         self.eval()
         found = np.zeros(len(samples))
-        for start in range(0, len(samples), _SCORING_BATCH):
+        for start in track(range(0, len(samples), _SCORING_BATCH), "Scoring"):
             rows = slice(start, start + _SCORING_BATCH)
             found[rows] = self(self.tensor(samples.inputs(rows))).cpu().numpy()
         return found

@@ -197,6 +197,8 @@ class Coordinator:
             state.save(self.folder)
             self.federation.audit.write(state.id, state.last_round)
             left = timedelta(seconds=round((time.monotonic() - started) / (round_ - first + 1) * (rounds - round_)))
+            costs = {"epsilon": bounded(spent), "epsilon_of_run": bounded(self.plan.epsilon())}
+            self.federation.progress = costs | {"seconds_left": left.total_seconds()}
             name = "Fusion round" if self.is_vertical and FUSION in blocks else "Round"
             cost = (
                 "epsilon unbounded" if bounded(spent) is None else f"epsilon {spent:.2f} of {self.plan.epsilon():.2f}"
