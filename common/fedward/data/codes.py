@@ -1,8 +1,10 @@
 """Matching cells to codes, levels and the marks of a missing value."""
 
 import re
+import unicodedata
 from collections import abc
 from collections.abc import Callable, Iterable
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -16,49 +18,54 @@ MISSING = (
 )
 # A value label that says that its code is no value.
 MISSING_LABEL = r"(?i)missing|unknown|refused|don.t know|not (known|done|available|applicable|recorded|assessed)"
+_NUMBER, _THOUSANDS = (
+    re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)"),
+    re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}"),
+)
+_FILLING, _MANY = "[^a-z1-9]", 1000
 
 
 def look_up(
     values: pd.Series, meanings: abc.Mapping[str, Any], decimal: str | None, loosely: Callable[[str], str] | None = None
-) -> pd.Series:
-    """The meaning of each value that has one, under the value's index.
+) -> dict[int, Any]:
+    """The meaning of each value that has one, by the value's index.
 
     A value matches as it was typed; failing that in any case, or `loosely`; failing that as a number. Codes that
     differ in meaning and only in such a way, as 1.1 and 1.10 can, match as typed alone.
     """
-    codes = pd.Series([code.strip() for code in meanings], dtype="str")
-    values = values[values.str.len() <= 40 + max(map(len, meanings), default=0)] if meanings else values[:0]
-    forms: list[Callable[[pd.Series, str | None], pd.Series]] = [
-        lambda text, _: text,
-        lambda text, _: text.map(loosely) if loosely else text.str.normalize("NFC").str.lower(),
-        by_value,
-    ]
-    found = [pd.Series([], dtype=object)]
-    for form in forms:
-        known: dict[str, set[Any]] = {}
-        for code, meaning in zip(form(codes, "."), meanings.values(), strict=True):
-            if isinstance(code, str):
-                known.setdefault(code, set()).add(meaning)
-        if len(values) and (certain := {code: each.pop() for code, each in known.items() if len(each) == 1}):
-            written = form(values, decimal)
-            hits = written.isin(list(certain))
-            found.append(pd.Series([certain[code] for code in written[hits]], values.index[hits], dtype=object))
-            values = values[~hits]
-    return pd.concat(found)
+    if not meanings:
+        return {}
+    if len(values) > _MANY and not loosely:  # a first sieve: a match is alike in its letters and digits, zeros aside
+        skeletons = [re.sub(_FILLING, "", unicodedata.normalize("NFC", code).lower()) for code in meanings]
+        values = values[values.str.normalize("NFC").str.lower().str.replace(_FILLING, "", regex=True).isin(skeletons)]
+
+    def forms(text: str, mark: str | None) -> list[tuple[str, object]]:
+        found = {"typed": text, "loose": (loosely or str.lower)(unicodedata.normalize("NFC", text))}
+        return [*found.items(), *([] if (number := by_value(text, mark)) is None else [("number", number)])]
+
+    known: dict[tuple[str, object], set[Any]] = {}
+    for code, meaning in meanings.items():
+        for form in forms(code.strip(), "."):
+            known.setdefault(form, set()).add(meaning)
+    certain = {form: each.pop() for form, each in known.items() if len(each) == 1}
+    found: dict[int, Any] = {}
+    for place, value in zip(values.index, values.tolist(), strict=True):
+        for form in forms(value, decimal):
+            if form in certain:
+                found.setdefault(place, certain[form])
+    return found
 
 
 def among(values: pd.Series, codes: Iterable[str], decimal: str | None) -> np.ndarray:
-    return values.index.isin(look_up(values, dict.fromkeys(codes, True), decimal).index)
+    return np.isin(values.index, list(look_up(values, dict.fromkeys(codes, True), decimal)))
 
 
-def by_value(values: pd.Series, decimal: str | None) -> pd.Series:
-    """A number with no needless sign or zero, and NA for other text. As text, a long code keeps every digit."""
-    values = values.str.replace("\u2212", "-")
-    could_be_thousands = values.str.fullmatch(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
-    number = values.str.fullmatch(r"[+-]?(\d+[.,]?\d*|[.,]\d+)")
-    number &= ~could_be_thousands | values.str.contains(decimal or "\n", regex=False)
-    plain = values.where(number).str.replace(",", ".").str.replace(r"^\+?(-?)0*", r"\1", regex=True)
-    return plain.str.replace(r"(\.\d*[1-9])0+$|\.0*$", r"\1", regex=True).str.replace(r"^-?$", "0", regex=True)
+def by_value(text: str, decimal: str | None) -> Decimal | None:
+    """The exact number, however many zeros it is written with. 1.000 is one only if the decimal mark is a point."""
+    text = text.replace("\u2212", "-")
+    if not _NUMBER.fullmatch(text) or (_THOUSANDS.fullmatch(text) and text[-4] != decimal):
+        return None
+    return Decimal(text.replace(",", "."))
 
 
 def spelling(text: str) -> str:

@@ -57,8 +57,9 @@ def _parts(values: pd.Series) -> pd.Series:
 
 def date_order(values: pd.Series) -> DateOrder:
     """The order that most values with a part above 12 show, or `iso` if none decides. Placeholders have no say."""
-    parts = _parts(values[values.str.match(r"\d{1,2}\D+\d{1,2}\D+\d{4}")])
-    pairs = parts.str.extract(r"^(\d{1,2}) (\d{1,2}) (?:19|20[0-8])\d+$").dropna().astype(int)
+    if (values := values[values.str.match(r"\d{1,2}\D+\d{1,2}\D+\d{4}")]).empty:
+        return "iso"
+    pairs = _parts(values).str.extract(r"^(\d{1,2}) (\d{1,2}) (?:19|20[0-8])\d+$").dropna().astype(int)
     day_first, month_first = (pairs > 12).sum()
     return "iso" if day_first == month_first else "dmy" if day_first > month_first else "mdy"
 
@@ -70,6 +71,8 @@ def needs_order(values: pd.Series) -> np.ndarray:
 
 def is_placeholder(values: pd.Series, dates: np.ndarray) -> np.ndarray:
     found, unread = np.isin(dates, _PLACEHOLDERS), np.isnat(dates)
+    if not unread.any():
+        return found
     for order in ("dmy", "mdy"):
         found[unread] |= np.isin(parse_dates(values[unread], order), _PLACEHOLDERS)
     found[unread] |= _parts(values[unread]).str.fullmatch(_IMPOSSIBLE).to_numpy(bool)
@@ -81,7 +84,7 @@ def parse_dates(values: pd.Series, order: DateOrder | None, *, long_ago: bool = 
     codes, distinct = pd.factorize(_parts(values))
     dates = np.full(len(distinct), NO_DATE)
     for shape, layouts in (_PLAIN | _ORDERED.get(order or "", {})).items():
-        for layout in layouts:
+        for layout in layouts if np.isnat(dates).any() else ():
             if (chosen := distinct.str.fullmatch(shape) & np.isnat(dates)).any():
                 dates[chosen] = _parse(distinct[chosen], layout, long_ago)
     for shape, (layout, days) in _PARTIAL.items() if long_ago else ():

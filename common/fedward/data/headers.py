@@ -4,6 +4,7 @@ import difflib
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
 _OTHER_NAMES = {
     "patient_id": ("id", "patient", "subject", "subject id", "subject number", "record id", "pid", "mrn"),
@@ -19,6 +20,7 @@ _HYPHEN = r"(?<=[^\W_])-(?=[^\W_])|(?<=\s)-(?=\s)"
 _PUNCTUATION = r"(?:[^\w+\-%#<>=\u00b1\u2264\u2265\u2032]|_)+"
 
 
+@lru_cache(4096)
 def fold(text: str) -> str:
     """A name without its case, spacing and punctuation. CD4+, CD4- and CD4% stay apart, as do V1.1 and V11."""
     text = re.sub("[\u2010-\u2015\u2212]", "-", unicodedata.normalize("NFKC", text).casefold())

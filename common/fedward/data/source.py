@@ -187,7 +187,8 @@ class Source:
         absent = []
         for column in (column for column in dict.fromkeys([*wanted, *spare]) if column not in self._found[name]):
             own, inherited = (
-                [key for key, given in each.by_column().items() if column in given] for each in (entry, self.mapping)
+                [key for key, given in each.by_column().items() if column in given and not key.endswith("_between")]
+                for each in (entry, self.mapping)
             )
             if not own and "columns" in inherited and column in wanted and fold(column) in map(fold, table.unused):
                 table.problems.add(

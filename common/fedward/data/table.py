@@ -30,6 +30,7 @@ from fedward.study.cohort import PATIENT
 from fedward.study.mapping import DateOrder, Mapping
 
 _YES_NO = {"0": ("no", "n", "false", "f"), "1": ("yes", "y", "true", "t")}
+_MISSING_IN_ANY_CASE = [mark.lower() for mark in MISSING]
 _EARLIEST = np.datetime64("1880-01-01")
 _TOTALS = (
     r"(?i)(.* )?(sub-?|grand )?totals?\b\W*(n\W*\d+\W*|\d+ \w+\W*|patients)?|(gesamt\w*|summe|totaal|totale)\W*"
@@ -140,7 +141,9 @@ class Table:
 
     def flag(self, bad: np.ndarray, column: str, cause: str) -> None:
         """Record a problem at each row where `bad` is true. `cause` follows the cell's text: "is not a number"."""
-        shown = self.frame[column][np.asarray(bad)] if column in self else pd.Series()
+        if column not in self or not np.any(bad):
+            return
+        shown = self.frame[column][np.asarray(bad)]
         lines = (f"{self.cell(row, column)}: {quoted(value)} {cause}." for row, value in shown.items())
         self.problems.add_many(lines, len(shown))
 
@@ -217,13 +220,13 @@ class Table:
 
         def parse(text: pd.Series, either_mark: np.ndarray | bool = True) -> np.ndarray:
             numbers = parse_numbers(text, self._decimal, self.mapping.thousands).copy()
-            again = np.isnan(numbers) & either_mark
-            numbers[again] = parse_numbers(text[again].str.replace(",", "."), ".", None)
+            if (again := np.isnan(numbers) & either_mark).any():
+                numbers[again] = parse_numbers(text[again].str.replace(",", "."), ".", None)
             return numbers
 
         self._takes_no(column, "date_format")
         codes, written, values, _ = self._distinct(column, required, lambda text: ~np.isnan(parse(text)), any_case=True)
-        decimal, numbers = self._decimal, parse(values, (values != written).to_numpy())
+        decimal, numbers = self._decimal, parse(values, ((values != written) & (values != "")).to_numpy())
         bad = np.isnan(numbers) & (values != "").to_numpy()
         marked = values.str.fullmatch(r"[+-]?\d[\d., ']*\d").to_numpy(bool)
         cause = (
@@ -250,7 +253,8 @@ class Table:
         known = {name: at for at, (level, names) in enumerate(levels.items()) for name in (*names, level)}
 
         def place(text: pd.Series) -> np.ndarray:
-            return look_up(text, known, self._decimal, spelling).reindex(text.index).to_numpy(np.float64)
+            found = look_up(text, known, self._decimal, spelling)
+            return np.array([found.get(at, np.nan) for at in text.index], np.float64)
 
         self._takes_no(column, "units", "date_format")
         codes, written, values, named = self._distinct(
@@ -298,8 +302,10 @@ class Table:
         codes, _, values, named = self._distinct(column, False, lambda text: ~np.isnat(parse(text)), any_case=True)
         dates, meanings = parse(values), dict.fromkeys(self.mapping.missing) | self.mapping.codes.get(column, {})
         # A mapping names a date however it is written.
-        marks = pd.Series([mark for mark in meanings if len(mark) > 5], dtype="str")
-        marked = np.where(np.isnat(parse(marks)), calendar.parse_dates(marks, "iso"), parse(marks))
+        marked = dates[:0]
+        if marks := [mark for mark in meanings if len(mark) > 5]:
+            text = pd.Series(marks, dtype="str")
+            marked = np.where(np.isnat(parse(text)), calendar.parse_dates(text, "iso"), parse(text))
         absent = np.isin(dates, marked[np.array([meanings[mark] is None for mark in marks], bool)])
         named, placeholder = named | np.isin(dates, marked), calendar.is_placeholder(values, dates)
         missing = absent | placeholder | (values == "").to_numpy()
@@ -364,28 +370,31 @@ class Table:
         """
         rows, written = self._written(column)
         decimal, stated = self._decimal, self.mapping.codes.get(column, {})
-        labels = look_up(written, self.mapping.labels.get(column, {}), decimal).astype("str")
-        meant = pd.concat([look_up(text, stated, decimal) for text in (written, labels)]).fillna("")
-        meant = meant[~meant.index.duplicated()]
-        values, named, marked = (
-            written.copy(),
-            np.zeros(len(written), bool),
-            (written == UNCALCULATED).to_numpy(copy=True),
-        )
-        for text in (written, labels):
+        meant, named = look_up(written, stated, decimal), np.zeros(len(written), bool)
+        changed = dict.fromkeys(np.flatnonzero(written == UNCALCULATED), "")
+
+        def mark_missing(text: pd.Series, usual: pd.Series) -> None:
             listed = among(text, self.mapping.missing, decimal)
-            usual = text.str.lower().isin([mark.lower() for mark in MISSING]) if any_case else text.isin(MISSING)
-            gone = text[listed | usual | (text is labels and labels.str.fullmatch(MISSING_LABEL))]
-            gone = gone[~readable(gone)] if levels else gone
-            marked[gone.index] = True
-            named[gone.index.intersection(text.index[listed])] = True
-        if len(labels := labels[~marked[labels.index]].drop(meant.index, errors="ignore")):
-            used = readable(labels)
-            values[labels.index[used]] = labels[used]
+            gone = np.flatnonzero(listed | usual.to_numpy())
+            gone = gone[~readable(text.iloc[gone])] if levels and len(gone) else gone
+            changed.update(dict.fromkeys(text.index[gone], ""))
+            named[text.index[gone]] |= listed[gone]
+
+        mark_missing(written, written.str.lower().isin(_MISSING_IN_ANY_CASE) if any_case else written.isin(MISSING))
+        if labelled := look_up(written, self.mapping.labels.get(column, {}), decimal):
+            labels = pd.Series(labelled, dtype="str")
+            meant = look_up(labels, stated, decimal) | meant
+            mark_missing(labels, labels.isin(MISSING) | labels.str.fullmatch(MISSING_LABEL))
+            labels = labels.drop([*meant, *changed], errors="ignore")
+            changed |= labels[used := readable(labels)].to_dict()
             if pairs := [f"{written[at]} = {label}" for at, label in labels[~used].items()]:
                 self.note(f"in {column}, the codes are read and not their labels: {some(sorted(pairs))}.")
-        values[marked], named[meant.index] = "", True
-        values[meant.index] = meant.astype("str")
+        changed |= {at: meaning or "" for at, meaning in meant.items()}
+        named[list(meant)], values = True, written
+        if changed:
+            text = written.to_numpy(object)
+            text[list(changed)] = list(changed.values())
+            values = pd.Series(text, dtype="str")
         self.missing[column] = (values == "").to_numpy()[rows]
         self.named_missing[column] = self.missing[column] & named[rows]
         if required:

@@ -13,10 +13,15 @@ from fedward.study.mapping import Mapping
 _NONE = "none"
 
 
+def with_none(features: dict[str, Feature]) -> list[str]:
+    """The features that can say that no episode holds."""
+    return [name for name, feature in features.items() if _NONE in feature.levels]
+
+
 def outside_episodes(table: Table, features: dict[str, Feature]) -> dict[str, float]:
     """The columns that the episodes give, each with its value where none holds."""
     if not (stated := table.mapping.otherwise):
-        usual = [name for name, feature in features.items() if _NONE in feature.levels]
+        usual = with_none(features)
         if len(usual) != 1:
             example = f"`otherwise: {{{next(iter(usual or features), 'COLUMN')}: VALUE}}`"
             table.problems.add(f"{table.source}: say in the mapping what holds outside every episode, as {example}.")

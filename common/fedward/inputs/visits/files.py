@@ -14,6 +14,7 @@ from fedward.data.spans import Span, dates_of, spans
 from fedward.data.table import Table
 from fedward.errors import FedwardError
 from fedward.inputs import subgroups
+from fedward.inputs.visits import episodes
 from fedward.location import Data, Frames
 from fedward.outcomes.rule import VISITS, Rule
 from fedward.study.cohort import PATIENT, TIME, Cohort
@@ -105,7 +106,7 @@ class VisitSource(Source):
     def columns(self, name: str) -> list[str]:
         own = (
             [*self.rule.columns(), *self.grouping]
-            if name in (self.main, PATIENTS)
+            if name in (VISITS, PATIENTS)
             else [STOP]
             if name == TREATMENTS
             else []
@@ -145,8 +146,10 @@ class VisitSource(Source):
         """REDCap's forms with dates of their own become tables of their own."""
         whole, found = tables[VISITS], {}
         visit, taken = ~whole.frame[TIME].isin(MISSING).to_numpy(), np.zeros(len(whole), bool)
-        for name, time in {**self.rule.tables, TREATMENTS: START}.items():
-            if name not in tables and time in whole and (name != TREATMENTS or STOP in whole):
+        features = {name: self.rule.study.features[name] for name in self.measured if name in whole}
+        treated = STOP in whole and (whole.mapping.otherwise or episodes.with_none(features))
+        for name, time in (self.rule.tables | ({TREATMENTS: START} if treated else {})).items():
+            if name not in tables and time in whole:
                 rows = ~whole.frame[time].isin(MISSING).to_numpy() & (~visit | (name in self.rule.events))
                 found[name], taken = whole.part(self.columns(name), rows), taken | rows
         # The forms that the mapping makes tables of are no visits either.

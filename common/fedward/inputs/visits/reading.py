@@ -92,10 +92,15 @@ class _Reading:
         patient, values = self._among(table), self._values(name, table)
         if len(table) and len(self.visits.ids) and (patient < 0).all():
             table.problems.add(f"{table.source} has none of the ids in {self.tables[VISITS].source}.")
+        dated = {c for other in self.tables.values() if other is not table and self.source.dated for c in other.headers}
         for column in (column for column in table.headers if column in self.study.features):
-            if not self._is_constant(column):
-                table.note(f"{column} is not read, since it changes from visit to visit and this table has no dates.")
+            # Such a value is often the latest one, which earlier visits must not see.
+            if column in dated or not self._is_constant(column):
+                why = "a table with dates has it" if column in dated else "it changes, and this table has no dates"
+                table.note(f"{column} is not read, since {why}.")
                 values.pop(column, None)
+        if self.source.dated and (read := [column for column in values if column in self.study.features]):
+            table.note(f"every visit gets its patient's {', '.join(read)}. That is right only for what never changes.")
         self._add_constant(table, patient, values)
 
     def read_dated(self, name: str, table: Table) -> None:
@@ -124,6 +129,8 @@ class _Reading:
         for column, given in values.items():
             unknown = table.missing[column] & ~table.named_missing[column]
             table.flag(unknown & ~np.isnan(start), column, "does not say what the episode is")
+            if named := table.named_missing[column].sum():
+                table.note(f"left out {named:,} episode(s) whose {column} the mapping names as missing.")
             rows = episodes.at_visits(
                 table, np.where(np.isnan(given), -1, patient), start, stop, column, given, self.visits.line
             )
