@@ -7,8 +7,8 @@ import numpy as np
 
 from fedward.privacy.accounting import Mechanism
 from fedward.privacy.noise import add_noise, secure_generator
-from fedward.privacy.plan import Plan
-from fedward.privacy.queries import Public, Query
+from fedward.privacy.plan import BINS, Plan
+from fedward.privacy.queries import Public, Query, TestQuery
 from fedward.samples import Samples
 from fedward.study.schema import Study
 
@@ -18,16 +18,25 @@ _LARGEST_FACTOR = 16
 
 
 def counted_samples(study: Study, plan: Plan, query: Query, block: str, sizes: Sequence[float]) -> float:
-    """How many of a patient's samples count in full.
+    """How many of a patient's samples count in full. All of the test's queries count the same.
 
     Weighting patients down biases a statistic, and a higher limit adds noise to it. So the limit rises slowly once the
     noise is below the sampling error. Any limit keeps the bound on one patient.
     """
-    patients = study.split.test / (1 - study.split.test) if query.test else 1  # for each training patient
+    if _has_one_sample(study):
+        return 1
+    name, patients = (BINS, plan.test_ratio) if isinstance(query, TestQuery) else (query.name, 1)
+    plan = plan.for_task(name)
     sampling = _SPREAD * math.sqrt(patients / plan.unweighted(block, sizes))
-    noise = plan.noise_of(query.name) * plan.noise_factor(plan.per_patient(block, sizes))
+    noise = plan[name].noise * plan.noise_factor(plan.per_patient(block, sizes))
     factor = math.sqrt(sampling / noise) if noise else math.inf
     return study.privacy.samples_per_patient * min(max(1, factor), _LARGEST_FACTOR)
+
+
+def _has_one_sample(study: Study) -> bool:
+    if study.kind == "vertical" or study.modalities:
+        return not study.sample_key
+    return study.time_axis == "none" or study.index_visits == "first"
 
 
 def noised_sum(
@@ -47,28 +56,18 @@ def noised_sum(
         for own, found in zip((part, ~part), parts, strict=True)
     ):
         raise ValueError(f"The query {query.name} must give each sample a row of its length, from that patient alone.")
-    if query.never_negative:
-        rows = rows.clip(min=0)
-    return add_noise(clipped_sum(rows, patient, max(per_patient, query.fewest)), mechanism, sensitivity=1)
+    return add_noise(clipped_sum(query, rows, patient, per_patient), mechanism, sensitivity=1)
 
 
-def with_profile(
-    plan: Plan, query: Query, part: np.ndarray, profile: np.ndarray, size: float, *, largest: float = math.inf
-) -> np.ndarray:
-    """A site's part of a sum, and what the query derives from its profile. Only that has the site's full noise.
-
-    With local noise the part has it too, so the two are first averaged by their precision.
-    """
-    if plan.shares == 1 and plan[query.name].noise:
-        part = profile = profile + (part - profile) * (plan.noise_of(query.name) / plan[query.name].noise) ** 2
-    return np.concatenate([part, query.from_profile(profile, size).clip(-largest, largest)])
-
-
-def clipped_sum(rows: np.ndarray, patient: np.ndarray, per_patient: float) -> np.ndarray:
+def clipped_sum(query: Query, rows: np.ndarray, patient: np.ndarray, per_patient: float) -> np.ndarray:
     """A patient's weight depends on their number of rows and not on their outcome, so rates stay unbiased unless
     the clip acts. It never does on rows with an L2 norm of at most 1."""
     counts = np.bincount(patient)
     totals = np.zeros((len(counts), rows.shape[1]))
-    np.add.at(totals, patient, rows / np.maximum(counts, per_patient)[patient, None])
+    np.add.at(totals, patient, rows / np.maximum(counts, max(per_patient, query.fewest))[patient, None])
+    with np.errstate(invalid="ignore"):  # each patient is taken alone, so none can change what another adds
+        totals = np.array([query.of_patient(total) for total in totals]).reshape(totals.shape)
     totals = totals[np.isfinite(totals).all(axis=1)]
+    if query.never_negative:
+        totals = totals.clip(min=0)
     return (totals / np.maximum(np.linalg.norm(totals, axis=1, keepdims=True), 1)).sum(axis=0)

@@ -1,182 +1,200 @@
-"""What the server makes of the noised score bins. It reads nothing else, so it costs no budget."""
+"""The private test: which sums the server asks for, and what it makes of them. It reads nothing else.
+
+Every figure is an estimate with a 95% interval that holds the noise and the sampling, or is None where they hide it.
+"""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from scipy.special import expit, logit, ndtr, ndtri
+from scipy.special import expit
 
-from fedward.privacy.plan import BINS, PROFILE, Plan
-from fedward.privacy.queries.bins import BIN_EDGES, PRODUCT_COUNT, QUERY, pairs
+from fedward.privacy.plan import Plan
+from fedward.privacy.queries import Query, bins, profile, ranks, spread, subgroups, tested
+from fedward.privacy.queries.bins import Bins, Layout
+from fedward.privacy.queries.ranks import Ranks
 from fedward.privacy.statistics import counted_samples
-from fedward.reports import metrics
+from fedward.reports import concordance, metrics, risk_groups
+from fedward.reports.answers import Answer, Answers, Ask, Estimate
+from fedward.reports.concordance import Concordance
+from fedward.reports.outline import FIRST_SCALE, TYPICAL_CONCORDANCE, Outline, outline_of
+from fedward.reports.risk_groups import Draws, Table
 from fedward.study.schema import Study
 
+Figures = dict[str, Any]
+
 TOO_FEW = "too few patients"
-TOO_FEW_A_SITE = "too few patients at each site"
 ABANDONED = "the test was abandoned, because its key holder was lost or its sites had no budget left"
-ONLY_POOLED = "an earlier release began this run, and its sites send only pooled bands"
-# An AUROC whose 95% interval is wider than this is not printed.
-WIDEST_INTERVAL = 0.3
-# Patients have unequal numbers of samples, which raises the sampling variance by about this factor.
-UNEVEN = 1.5
-_DRAWS = 4000
-# What the order within the bands adds to the AUROC is estimated, with this relative error.
-_ESTIMATE_ERROR = 0.35
-# The limits on the share of pairs that are taken to be tied in a band.
-_TIES = (0.2, 0.8)
+ONLY_POOLED = "an earlier release began this run, and its budget buys only figures over all sites"
+NONE_HELD_OUT = "no patient was held out, so test the model with `validate`"
+# A share or a probability whose interval would be wider than this says nothing, and is left out.
+WIDEST_INTERVAL = 0.8
+
+# The range and the widest interval of each figure that is no probability.
+_RANGES = {"observed_expected": (0, np.inf, 2.5), "calibration_slope": (-np.inf, np.inf, 3), "mcc": (-1, 1, 1)}
+_BY_HORIZON = ("auroc", "brier", "event_rate", "mean_risk", "observed_expected", "calibration_slope")
+_BY_SUBGROUP = ("auroc", "event_rate", "mean_risk", "observed_expected", "sensitivity", "specificity")
+# Where noise matters, the first sums are amplified by up to this much, since a patient's mean is seldom at its bound.
+_LARGEST_GAIN = 1.6
 
 
-class Within(NamedTuple):
-    """What turns the `pairs` of the pooled bins into the mean of each site's own, and the variance of its noise."""
+def conduct(study: Study, plan: Plan, ask: Ask, sizes: Sequence[float], guess: tuple[float, float]) -> Answers:
+    """Each sum is set up from those before it. `guess` has a centre and a deviation of the model's logits."""
+    answers, block, threshold = Answers(), list(study.blocks())[-1], study.flag_from()
+    # Until a sum has come, the outline has only the sizes.
+    nothing = Answers({"": Answer("", tested.QUERY.example(study), np.zeros(0), 0, tuple(sizes))})
 
-    shift: np.ndarray
-    variance: np.ndarray
+    def noise(query: Query) -> float:
+        return plan.noise_in_sum(query.name, len(sizes)) if plan.has(query.name) else 0
 
+    def get(query: Query, given: tuple[float, ...] = (), step: int = 0) -> None:
+        if plan.has(query.name) and (answer := ask(query, step, given)):
+            answers[f"{query.name} {step}"] = answer
 
-class Bins(NamedTuple):
-    mean: np.ndarray  # [without and with the event, bands]
-    noise: float
-    patients: float  # about how many a plain mean would need to be as precise
-    within: Within | None
+    def outline(concordance: float = TYPICAL_CONCORDANCE) -> Outline:
+        return Outline.of(study, plan, answers or nothing, guess, concordance)
 
-
-class _Auroc(NamedTuple):
-    value: float
-    interval: list[float]
-    width: float  # before it is cut off at 0 and 1
-
-
-def without_figures(why: str) -> dict[str, Any]:
-    return {"exact": False, "auroc": None, "note": why}
-
-
-def unpack(study: Study, plan: Plan, values: np.ndarray, sizes: Sequence[float], present: np.ndarray) -> Bins:
-    """From the weighted mean of the `present` sites' answers. See `Bins.from_profile`."""
-    block = list(study.blocks())[-1]
-    weights, factors = plan.weights(block, sizes)[present], plan.per_patient(block, sizes)[present]
-    weights, factors = weights / weights.sum(), factors / weights.sum()
-    patients = study.split.test / (1 - study.split.test) / float(weights @ factors)
-    noise = plan.noise_factor(factors) * plan.noise_of(BINS)
-    if all(mechanism.name != PROFILE for mechanism in plan.mechanisms):
-        return Bins(values.reshape(2, -1), noise, patients, None)
-    bins, own = values[:-PRODUCT_COUNT].reshape(2, 2, -1)
-    full, bands = plan.noise_of(BINS) if plan.shares == 1 else plan[PROFILE].noise, bins.shape[1]
-    # Among sites that are alike, the noise cancels but for products of two noises. The rest grows as they differ.
-    products = (factors**4 * (1 / weights - 1) ** 2).sum() + (factors**2).sum() ** 2 - (factors**4).sum()
-    dispersion = values[-1] - (own**2).sum() - own.size * full**2 * (factors**2 * (1 / weights - 1)).sum()
-    variance = full**4 * max(products, 0) * np.array([bands * (bands - 1), bands**2, bands])
-    variance += full**2 * (factors**2).sum() * max(dispersion, 0) * np.array([bands, bands, 1])
-    return Bins(bins, noise, patients, Within(values[-PRODUCT_COUNT:-1] - pairs(own), variance))
+    limit = counted_samples(study, plan, bins.QUERY, block, sizes)
+    gain = float(np.clip(100 * noise(profile.QUERY) / max(sum(sizes), 1), 1, min(limit ** (1 / 3), _LARGEST_GAIN)))
+    get(spread.QUERY, (guess[0], FIRST_SCALE * guess[1], gain))
+    known = outline()
+    get(profile.QUERY, (known.centre, known.deviation, gain, known.rate.value))
+    get(tested.QUERY)
+    start = concordance.start(outline(), [])
+    for step in range(ranks.STEPS):
+        get(ranks.QUERY, concordance.next_step(known := outline(start), start, noise(ranks.QUERY)).given(), step)
+        start = concordance.start(known, answers.of(Ranks))
+    known = outline(start)
+    get(bins.QUERY, risk_groups.layout(known, start, threshold, noise(bins.QUERY)).given())
+    for step, levels in enumerate(study.subgroup_levels().values()):
+        laid = risk_groups.layout(known, start, threshold, noise(subgroups.QUERY), len(levels) - 1)
+        get(subgroups.QUERY, laid.given(), step)
+    return answers
 
 
-def from_bins(
-    bins: np.ndarray, noise: float, patients: float, edges: np.ndarray, threshold: float, within: Within | None = None
-) -> dict[str, Any]:
-    """Test metrics from the mean bins. The intervals cover both the noise and the sampling of about `patients`.
+def figures(study: Study, plan: Plan, answers: dict[str, Answer]) -> Figures:
+    """`summary["test"]`. The answers may also be one site's parts of the sums. `study` has the model's threshold."""
+    if not (answers := Answers(answers)):
+        return without_figures(ABANDONED if plan.has(Bins.name) else NONE_HELD_OUT)
+    outline, value = outline_of(study, plan, answers)
+    threshold, several = study.flag_from(), len(outline.sizes) > 1
+    found = without_figures(ABANDONED if plan.has(Ranks.name) else ONLY_POOLED) | _counts(outline, answers)
+    within = concordance.within_sites(outline, answers.of(Ranks)) if answers.of(Ranks) else None
+    headline = _concordance("c_index" if study.horizons else "auroc", within, found) if within else {}
+    across = within and not study.horizons and (concordance.pooled(outline, within) if several else within)
+    pooled = _concordance("auroc", across, found) if across else {}
 
-    `auroc` compares samples of one site, and `pooled_auroc` any two. With no `within`, the bins are one site's.
-    """
-    bins = bins.reshape(2, -1)
-    draws, mass = _draws(bins, noise, patients), bins.clip(min=0)
-    if bins.sum(axis=1).min() <= 3 * noise * bins.shape[1] ** 0.5:
-        return without_figures(TOO_FEW)
-    counts = mass / mass.sum() * patients
-    if counts.sum(axis=1).min() < metrics.FEWEST_PATIENTS_AN_OUTCOME:
-        return without_figures(metrics.FEW_OUTCOMES)
-    pooled = _auroc(bins, draws, counts.sum(axis=1).min(), None)
-    if pooled.width > WIDEST_INTERVAL:
-        return without_figures(TOO_FEW)
-    auroc, interval, width = _auroc(bins, draws, counts.sum(axis=1).min(), within)
-    found: dict[str, Any] = {"exact": False, "auroc": auroc, "auroc_interval": interval}
-    if width > WIDEST_INTERVAL:
-        found = without_figures(TOO_FEW_A_SITE)
-    flagged, risks = mass[:, ::-1].cumsum(axis=1) / mass.sum(axis=1, keepdims=True), expit(edges).tolist()
-    found |= {
-        "pooled_auroc": pooled.value,
-        "pooled_auroc_interval": pooled.interval,
-        "threshold": threshold,
-        "roc": {"fpr": [0.0, *flagged[0].tolist()], "tpr": [0.0, *flagged[1].tolist()]},
-        "bands": [
-            {"from": start, "to": end, "observed": float(cell[1] / cell.sum()) if cell.sum() > 5 * noise else None}
-            for start, end, cell in zip([0.0, *risks], [*risks, 1.0], mass.T, strict=True)
-        ],
-    }
-    if (at := np.isclose(edges, logit(threshold))).any():
-        found |= _at_threshold(
-            counts, _draws(mass, noise, patients).clip(min=0), np.arange(len(edges) + 1) > at.argmax()
-        )
+    if answer := answers.one(Bins):
+        tables = risk_groups.tables(outline, Layout.of(answer.public), answer.total, answer.noise)
+        offsets = answer.public.hazard.offsets()
+        by_horizon = [
+            (table, risk_groups.of_table(outline, table, value, threshold, offset))
+            for table, offset in zip(tables, offsets, strict=True)
+        ]
+        table, draws = by_horizon[-1]
+        routes = [draws, risk_groups.of_ranks(outline, table, across, threshold)] if across else [draws]
+        found |= {"threshold": threshold} | _estimates(routes, [name for name in draws if draws[name].ndim == 1])
+        found |= _calibration(table, draws) | _roc(routes)
+        if study.horizons:
+            found["by_horizon"] = [
+                {"horizon": days} | _estimates([own], _BY_HORIZON) | _calibration(table, own, offset)
+                for days, (table, own), offset in zip(study.horizons, by_horizon, offsets, strict=True)
+            ]
+    if not study.horizons and (several or within):  # the table's AUROC is over all pairs
+        of_table = {key: found.pop(key) for key in ("auroc", "auroc_interval") if key in found}
+        best = min(of_table, pooled, key=lambda own: np.ptp(own.get("auroc_interval", [0, 2])))
+        found |= {"auroc": None} | ({f"pooled_{key}": own for key, own in best.items()} if several else {})
+    found |= headline
+    if within or not several:
+        found["note"] = TOO_FEW
+    if found.get("c_index", found["auroc"]) is not None:
+        del found["note"]
+    if rows := [row for own in answers.of(subgroups.Subgroups) for row in _subgroups(outline, own, value, threshold)]:
+        found["subgroups"] = rows
     return found
 
 
-def forecast(study: Study, plan: Plan, *, patients: int, sites: int) -> float:
-    """The width of the AUROC's interval, for equal sites and a model whose AUROC is 0.75."""
-    gap, rate = 2**0.5 * ndtri(0.75), study.event_rate
-    edges = np.array([-np.inf, *BIN_EDGES, np.inf])
-    bins = np.diff(ndtr(edges / gap + np.array([[gap / 2], [-gap / 2]]))) * [[1 - rate], [rate]]
-    tested, sizes = max(patients * study.split.test, 1), [patients * (1 - study.split.test) / sites] * sites
-    block = list(study.blocks())[-1]
-    bins *= study.privacy.samples_per_patient / counted_samples(study, plan, QUERY, block, sizes)
-    bins *= tested / sites / plan.size(block, sizes[0])
-    found = unpack(study, plan, np.hstack([bins.ravel(), bins.ravel(), pairs(bins), 0]), sizes, np.ones(sites, bool))
-    draws = _draws(bins, found.noise, tested)
-    return min(_auroc(bins, draws, tested * min(rate, 1 - rate), found.within).width, 1.0)
+def without_figures(why: str) -> Figures:
+    return {"exact": False, "auroc": None, "note": why}
 
 
-def _at_threshold(counts: np.ndarray, draws: np.ndarray, flags: np.ndarray) -> dict[str, Any]:
-    cells = metrics.confusion(counts, flags)
-    values, drawn = metrics.of_confusion(**cells), metrics.of_confusion(**metrics.confusion(draws, flags))
-    intervals = {name: _interval(each) for name, each in drawn.items() if np.isfinite(values[name])}
-    return {name: metrics.defined(value) for name, value in values.items()} | metrics.widened(intervals, values, cells)
+def _counts(outline: Outline, answers: Answers) -> Figures:
+    if not (answer := answers.one(tested.Tested)):
+        return {}
+    # What is known of the total besides this answer corrects each of its two counts by half.
+    moved = (outline.patients.value - answer.total.sum()) / 2
+    events = Estimate(answer.total[1] + moved, answer.noise**2 / 2 + outline.patients.variance / 4)
+    found = {}
+    for name, (value, variance) in {"patients": outline.patients, "events": events}.items():
+        reach = 1.96 * variance**0.5 + 0.5
+        found |= {name: max(float(value), 0), f"{name}_interval": [max(value - reach, 0), max(value, 0) + reach]}
+    return found
 
 
-def _auroc(bins: np.ndarray, draws: np.ndarray, rarer: float, within: Within | None) -> _Auroc:
-    """`rarer` counts the patients with the rarer outcome."""
-    random = np.random.default_rng(1)
-    pooled = found = pairs(np.concatenate([bins[None], draws]))  # the first is the estimate itself
-    if within:
-        found = pooled + within.shift
-        found[1:] += random.normal(0, np.sqrt(within.variance), (_DRAWS, 3))
-    (pooled_banded, pooled_ties), (banded, ties) = _banded(pooled), _banded(found)
-    lost, usual_ties = _within_bands(bins, banded)
-    # A site's scores may crowd into fewer bands than all sites' do. Ties take about their share squared from the lead.
-    usual_ties *= pooled_ties / _within_bands(bins, pooled_banded)[1]
-    crowding = (usual_ties.clip(*_TIES) ** -2 - 1) / (ties.clip(*_TIES) ** -2 - 1)
-    values = banded + lost * crowding * np.append(1, random.normal(1, _ESTIMATE_ERROR, _DRAWS))
-    value, ends = float(values[0].clip(0, 1)), _interval(values[1:])
-    interval = metrics.at_least_exact(np.clip(ends, 0, 1).tolist(), value, rarer)
-    return _Auroc(value, interval, max(ends[1] - ends[0], interval[1] - interval[0]))
+def _concordance(name: str, found: Concordance, counts: Figures) -> Figures:
+    value = float(np.clip(found.value, 0, 1))
+    most = (
+        [counts["events_interval"][1], counts["patients_interval"][1] - counts["events_interval"][0]]
+        if "events" in counts
+        else [np.inf]
+    )
+    if 3.92 * found.variance(0.5) ** 0.5 > WIDEST_INTERVAL or most[0] < metrics.FEWEST_OUTCOMES:
+        return {name: None}
+    return {name: value, f"{name}_interval": metrics.at_least_exact(found.interval(), value, most[0])}
 
 
-def _banded(found: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """From `pairs`: the AUROC with ties as halves, and the share of ties."""
-    total = np.maximum(found[..., 1], 1e-12)
-    return 0.5 + found[..., 0] / total / 2, found[..., 2] / total
+def _estimates(routes: Sequence[Draws], names: Sequence[str]) -> Figures:
+    """Each figure by the route that gives it most precisely."""
+    found: Figures = {}
+    for name in names:
+        least, most, widest = _RANGES.get(name, (0, 1, WIDEST_INTERVAL))
+        draws = min((route[name] for route in routes if name in route), key=lambda own: np.ptp(risk_groups.ends(own)))
+        found[name] = None
+        if np.ptp(ends := risk_groups.ends(draws)) <= widest and np.isfinite(draws[0]):
+            value, reach = float(np.clip(draws[0], least, most)), np.abs(ends - draws[0])
+            found |= {name: value, f"{name}_interval": (value + reach * [-1, 1]).clip(least, most).tolist()}
+    return found
 
 
-def _within_bands(bins: np.ndarray, banded: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """What ties take from an AUROC, and their share, if the two outcomes' scores are normal and equally spread.
-
-    For each distance between the two, the bands are cut where they hold the shares of samples that `bins` shows.
-    """
-    mass = bins.clip(min=0) + 1e-9
-    rates, below = mass.sum(axis=1) / mass.sum(), mass.sum(axis=0).cumsum()[:-1] / mass.sum()
-    gaps, scores = np.linspace(0, 6, 61), np.linspace(-5, 11, 321)
-    found = []
-    for gap in gaps:
-        means = np.array([[0], [gap]])
-        cuts = np.interp(below, rates @ ndtr(scores - means), scores)
-        found.append(pairs(np.diff(ndtr(cuts - means), prepend=0, append=1)))
-    (ranked, ties), folded = _banded(np.array(found)), np.maximum(banded, 1 - banded)
-    lost = np.interp(folded, ranked, ndtr(gaps / 2**0.5) - ranked)
-    return np.sign(banded - 0.5) * lost, np.interp(folded, ranked, ties)
-
-
-def _draws(bins: np.ndarray, noise: float, patients: float) -> np.ndarray:
-    mass = bins.clip(min=0)
-    spread = np.sqrt(noise**2 + UNEVEN * mass * mass.sum() / max(patients, 1))
-    return np.random.default_rng(0).normal(bins, spread, (_DRAWS, *bins.shape))
+def _calibration(table: Table, draws: Draws, offset: float = 0) -> Figures:
+    """More than ten groups are joined into tenths."""
+    shares = table.mass[0].clip(min=0) / table.mass[0].clip(min=1e-9).sum()
+    tenth = (
+        ((shares.cumsum() - shares / 2) * 10).astype(int).clip(max=9) if len(shares) > 10 else np.arange(len(shares))
+    )
+    member = (tenth[:, None] == np.unique(tenth)).astype(float)
+    mass = table.mass @ member
+    observed = np.where(mass > 0, table.events @ member / np.where(mass > 0, mass, 1), np.nan)
+    ends = risk_groups.ends(observed)
+    if np.ptp(ends, axis=0).min() > WIDEST_INTERVAL:
+        return {}
+    value = np.nan_to_num(observed[0], nan=0.5).clip(0, 1)
+    low, high = (value + np.nan_to_num(np.abs(ends - observed[0]), nan=1) * [[-1], [1]]).clip(0, 1)
+    weights = shares + 1e-9
+    predicted = (draws["predicted"][0] * weights) @ member / (weights @ member)
+    found = {"predicted": predicted, "observed": value, "low": low, "high": high, "share": shares @ member}
+    found["from"] = np.append(0, expit(table.edges + offset))[member.argmax(axis=0)]
+    return {"calibration": {key: part.round(4).tolist() for key, part in found.items()}}
 
 
-def _interval(values: np.ndarray) -> list[float]:
-    return np.nanquantile(values, [0.025, 0.975]).tolist()
+def _roc(routes: Sequence[Draws]) -> Figures:
+    draws = min((route["roc"] for route in routes), key=lambda own: np.ptp(risk_groups.ends(own), axis=0).mean())
+    if np.ptp(ends := risk_groups.ends(draws), axis=0).mean() > WIDEST_INTERVAL or not np.isfinite(draws[0]).all():
+        return {}
+    value = np.maximum.accumulate(draws[0].clip(0, 1))
+    low, high = (value + np.abs(ends - draws[0]) * [[-1], [1]]).clip(0, 1)
+    curves = {"fpr": risk_groups.FALSE_RATES, "tpr": value, "low": low, "high": high}
+    return {"roc": {key: [0.0, *part.round(4).tolist(), 1.0] for key, part in curves.items()}}
+
+
+def _subgroups(outline: Outline, answer: Answer, concordance: float, threshold: float) -> list[Figures]:
+    name, levels = list(outline.study.subgroup_levels().items())[answer.public.step]
+    tables = [
+        risk_groups.tables(outline, Layout.of(answer.public), total, answer.noise, seed)[-1]
+        for seed, total in enumerate(answer.total.reshape(len(levels), -1))
+    ]
+    whole, rows = sum(table.mass.sum(axis=1) for table in tables), []
+    for level, table in zip(levels, tables, strict=True):
+        draws = risk_groups.of_table(outline, table, concordance, threshold) | {"share": table.mass.sum(axis=1) / whole}
+        rows.append({"by": name, "group": level} | _estimates([draws], ["share", *_BY_SUBGROUP]))
+    return rows

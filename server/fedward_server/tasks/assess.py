@@ -1,22 +1,24 @@
-"""What follows training: calibration, the threshold, the test and the summary."""
+"""What follows training: the threshold, the test and the summary."""
 
 import logging
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from scipy.special import expit
 
 from fedward.enrolment.charter import REHEARSAL
 from fedward.plugins import papers
-from fedward.privacy.plan import BINS, PROFILE, RESIDUALS
-from fedward.privacy.queries import Public
-from fedward.privacy.queries.bins import band_edges
+from fedward.privacy.queries import Query, TestQuery, queries
 from fedward.privacy.queries.residuals import CALIBRATION_STEPS
-from fedward.privacy.releases import Noised
-from fedward.reports import base_rate, calibration, convergence, noised
+from fedward.reports import base_rate, convergence, noised
+from fedward.reports.answers import Answer, Answers
 from fedward.reports.exact import Results
-from fedward.study.schema import HorizontalStudy, Study
+from fedward.reports.outline import guess_from
+from fedward.study.schema import HorizontalStudy
+from fedward.training.block import Block
 from fedward.training.build import build
-from fedward.training.trained import NOT_CALIBRATED, BaseRate
+from fedward.training.trained import NOT_CALIBRATED
+from fedward_proto import codec
 from fedward_proto.payloads_pb2 import Request
 from fedward_server.federation import Refused
 
@@ -35,22 +37,15 @@ def choose_threshold(run: "Coordinator") -> None:
     run.state.threshold = found
 
 
-def calibrate(run: "Coordinator", step: int) -> None:
-    state, mean = run.state, _mean(run, _scoring(run, RESIDUALS, step=step))
-    if mean:
-        covariance = state.arrays.get(f"{run.last}/doubt", calibration.PRIOR_COVARIANCE)
-        found = calibration.correction(mean.values, mean.noise * run.plan[RESIDUALS].noise, covariance)
-        model = build(run.study, run.last).load(state.arrays[run.last])
-        state.arrays |= {run.last: model.scaled(found.factor).weights(), f"{run.last}/doubt": found.covariance}
-        state.arrays[f"{run.last}/corrections"] = state.arrays.get(f"{run.last}/corrections", np.zeros(1)) + 1
-        state.intercept += found.shift
-
-
 def evaluate(run: "Coordinator", *, synthetic: bool) -> None:
     from fedward.reports.summary import summarise
 
     state, study = run.state, run.study.with_threshold(run.state.threshold)
-    test, rate = _test(run, study)
+    answers = ask_test(run)
+    test = noised.figures(study, run.plan, answers)
+    rate = base_rate.from_test(study, run.plan, answers) or base_rate.of_made_up_patients(
+        study, _blocks(run), state.intercept
+    )
     rounds = _rounds_by_site(run)
     trained = [site for site, own in rounds.items() if own["trained"]]
     calibrated = bool(state.arrays.get(f"{run.last}/corrections", [0])[0] >= CALIBRATION_STEPS)
@@ -87,28 +82,30 @@ def evaluate(run: "Coordinator", *, synthetic: bool) -> None:
         )
 
 
-def _test(run: "Coordinator", study: Study) -> tuple[dict[str, Any], BaseRate]:
-    """The noised test metrics, and the model's base rate. `study` has the model's threshold."""
-    state, threshold = run.state, study.flag_from()
-    blocks = {block: build(study, block).load(state.arrays[block]) for block in study.blocks()}
-    prior = base_rate.of_made_up_patients(study, blocks, state.intercept)
-    centre = threshold if run.study.threshold == "youden" else prior.rate
-    cuts = {"centre": centre, "threshold": threshold}
-    if all(mechanism.name != PROFILE for mechanism in run.plan.mechanisms):  # an earlier version began the run
-        cuts = dict.fromkeys(cuts, study.event_rate)
-    edges = band_edges(**cuts)
-    if not (mean := _mean(run, _scoring(run, BINS, **cuts))):
-        return noised.without_figures(noised.ABANDONED), prior
-    sizes = state.sizes[run.last]
-    present = np.isin(list(sizes), mean.sites)
-    bins, noise, patients, within = noised.unpack(study, run.plan, mean.values, list(sizes.values()), present)
-    test = noised.from_bins(bins, noise, patients, edges, threshold, within)
-    if len(mean.sites) == 1:
-        test = {key: value for key, value in test.items() if not key.startswith("pooled_")}
-    elif within is None and test.pop("auroc_interval", None):
-        test |= noised.without_figures(noised.ONLY_POOLED)
-    covariance = state.arrays.get(f"{run.last}/doubt", calibration.PRIOR_COVARIANCE)
-    return test, base_rate.from_bins(prior.rate, bins, noise, patients, edges, intercept_variance=covariance[0, 0])
+def ask_test(run: "Coordinator") -> Answers:
+    """The sums of the private test. Each is kept as it comes, so after a restart the later ones are asked as before."""
+    state, block, study = run.state, run.last, run.study.with_threshold(run.state.threshold)
+    logits = base_rate.made_up_logits(study, _blocks(run), state.intercept)
+    cuts = {"centre": float(expit(logits.mean()).clip(1e-6, 1 - 1e-6)), "threshold": study.flag_from()}
+
+    def ask(query: Query, step: int, given: tuple[float, ...]) -> Answer | None:
+        request, kept = _scoring(run, query.name, step=step, given=given, **cuts), f"test/{query.name} {step}"
+        public, sizes = codec.public(study, request), state.sizes[block]
+        if kept not in state.arrays:
+            if not (mean := _mean(run, query, request)):
+                return None
+            whole = sum(run.plan.size(block, sizes[site]) for site in mean.sites)
+            state.arrays[kept] = mean.values * whole
+            state.arrays[f"{kept}/sizes"] = np.array([sizes[site] for site in mean.sites])
+            state.save(run.folder)
+        present = tuple(state.arrays[f"{kept}/sizes"].tolist())
+        return Answer(query.name, public, state.arrays[kept], run.plan.noise_in_sum(query.name, len(present)), present)
+
+    return noised.conduct(study, run.plan, ask, list(state.sizes[block].values()), guess_from(logits))
+
+
+def _blocks(run: "Coordinator") -> dict[str, Block]:
+    return {block: build(run.study, block).load(run.state.arrays[block]) for block in run.study.blocks()}
 
 
 def _rounds_by_site(run: "Coordinator") -> dict[str, dict[str, int]]:
@@ -151,23 +148,18 @@ def _exact(run: "Coordinator") -> tuple[np.ndarray, list[str]] | None:
 
 
 def _statistics(run: "Coordinator") -> dict[str, Any]:
-    """The plan's statistics that neither calibrate nor test the model."""
+    """The plan's statistics of one step that are no part of the test."""
     found, threshold = {}, run.study.with_threshold(run.state.threshold).flag_from()
-    for release in run.plan.releases:
-        if isinstance(release, Noised) and release.query and release.task not in ("size", RESIDUALS, BINS):
-            mean = _mean(run, _scoring(run, release.task, centre=run.study.event_rate, threshold=threshold))
-            found[release.name] = mean and release.query.summarise(
-                mean.values, mean.noise * run.plan.noise_of(release.name)
-            )
+    for query in queries(run.study):
+        if run.plan.has(query.name) and query.releases(run.study) == 1 and not isinstance(query, TestQuery):
+            mean = _mean(run, query, _scoring(run, query.name, centre=run.study.event_rate, threshold=threshold))
+            found[query.name] = mean and query.summarise(mean.values, mean.noise * run.plan[query.name].noise)
     return found
 
 
-def _mean(run: "Coordinator", request: Request) -> "Mean | None":
-    (release,) = (r for r in run.plan.releases if isinstance(r, Noised) and r.task == request.task)
-    assert release.query
-    length = release.query.length(Public(run.study, request.intercept, request.centre, request.threshold))
-    derived = len(release.query.from_profile(np.zeros(length), 1)) if release.profile else 0
-    return run.means([request], [length + derived])[0]
+def _mean(run: "Coordinator", query: Query, request: Request) -> "Mean | None":
+    length = query.length(codec.public(run.study, request))
+    return run.means([request], [length + len(query.derived(np.zeros(length), 1))])[0]
 
 
 def _scoring(run: "Coordinator", task: str, **fields: Any) -> Request:

@@ -1,57 +1,81 @@
-"""The test: a histogram of risks by outcome, in a few bands, since each band gets the whole noise."""
+"""The test samples, counted by risk group and outcome. Each count gets the whole noise, so small studies have few."""
+
+from typing import NamedTuple
 
 import numpy as np
-from scipy.special import logit
 
-from fedward.privacy.queries import Public, Query
+from fedward.errors import Refusal
+from fedward.privacy.queries import Public, TestQuery
 from fedward.samples import Samples
+from fedward.study.endpoint import CENSORED, COMPETING, EVENT, Labelled
 from fedward.study.schema import Study
 
-# Edges of the bands, as logits around their centre.
-_BAND = 0.75
-BIN_EDGES = np.array([-_BAND, 0.0, _BAND])
-BIN_COUNT = len(BIN_EDGES) + 1
-# After its histograms, a site's answer has their `pairs` and a sum of squares.
-PRODUCT_COUNT = 4
+MOST_GROUPS = 41
+MOST_PARTS = 4
 
 
-class Bins(Query):
+class Layout(NamedTuple):
+    """What the query is `given`: the parts into which the time between two horizons is cut, and the groups' edges."""
+
+    parts: int
+    edges: np.ndarray  # logits
+
+    def given(self) -> tuple[float, ...]:
+        return float(self.parts), *self.edges.tolist()
+
+    @classmethod
+    def of(cls, public: Public) -> "Layout":
+        parts, *edges = public.given or (1,)
+        if not 1 <= parts <= MOST_PARTS or len(edges) >= MOST_GROUPS:
+            raise Refusal("A table of risks has too many cells.")
+        return cls(int(parts), np.sort(edges))
+
+    def ends(self, study: Labelled) -> np.ndarray:
+        """The last day of each interval."""
+        horizons = np.array([0, *study.horizons])
+        return np.interp(
+            np.arange(1, len(study.horizons) * self.parts + 1) / self.parts, range(len(horizons)), horizons
+        )
+
+    def outcomes(self, study: Labelled) -> int:
+        """No and yes. For time to event: followed to the end, and then each reason for leaving in each interval."""
+        return 1 + len(reasons(study)) * len(self.ends(study)) if study.horizons else 2
+
+    def size(self, study: Labelled) -> int:
+        return (len(self.edges) + 1) * self.outcomes(study)
+
+    def cells(self, samples: Samples, logits: np.ndarray, public: Public) -> np.ndarray:
+        """Each sample's place in [groups, outcomes]."""
+        study, outcome = public.study, samples.label.astype(int)
+        if samples.follow_up is not None:
+            (days, status), ends = samples.follow_up.T, self.ends(study)
+            interval = np.searchsorted(ends, days + 0.25 * (status == CENSORED))  # they were followed for that day
+            reason = np.select([status == each for each in reasons(study)], range(len(reasons(study))))
+            outcome = np.where(interval < len(ends), 1 + reason * len(ends) + interval, 0)
+        return np.searchsorted(self.edges, logits + public.intercept, side="right") * self.outcomes(study) + outcome
+
+
+def reasons(study: Labelled) -> list[int]:
+    return [EVENT, CENSORED, COMPETING] if study.endpoint.competing else [EVENT, CENSORED]
+
+
+def counted(cells: np.ndarray, length: int) -> np.ndarray:
+    return (cells[:, None] == np.arange(length)).astype(float)
+
+
+class Bins(TestQuery):
     name = "bins"
-    what = "Test patients' risks, counted in a few bands by outcome"
+    what = "Test patients' risks, counted in a few groups by outcome"
     never_negative = True
-    profile_share = 0.5
 
     def share(self, study: Study) -> float:
-        return 1.0
+        return 0.23
 
     def length(self, public: Public) -> int:
-        return 2 * (len(band_edges(public.centre, public.threshold)) + 1)
+        return Layout.of(public).size(public.study)
 
     def rows(self, samples: Samples, logits: np.ndarray, public: Public) -> np.ndarray:
-        """First the bands of those without the event, then of those with it."""
-        band = np.searchsorted(band_edges(public.centre, public.threshold), logits + public.intercept, side="right")
-        return np.eye(length := self.length(public))[samples.label * (length // 2) + band]
-
-    def from_profile(self, profile: np.ndarray, size: float) -> np.ndarray:
-        """With these, the server can compare patients within each site only."""
-        return np.concatenate([profile, pairs(profile.reshape(2, -1)) / size, [profile @ profile / size]])
-
-
-def band_edges(centre: float, threshold: float | None = None) -> np.ndarray:
-    """Logits: three near `centre`, in whole bands from the threshold, and the threshold's if it is none of them."""
-    anchor = logit(threshold or centre)
-    middle = round((logit(centre) - anchor) / _BAND)
-    return anchor + np.union1d(BIN_EDGES + middle * _BAND, [0])
-
-
-def pairs(bins: np.ndarray) -> np.ndarray:
-    """Of the pairs of one sample with the event and one without: concordant less discordant, all, and tied.
-
-    `bins` is [..., 2, bands]. The two outcomes have independent noise, so it biases none of these.
-    """
-    without, events = bins[..., 0, :], bins[..., 1, :]
-    lead = 2 * without.cumsum(-1) - without - without.sum(-1, keepdims=True)
-    return np.stack([(events * lead).sum(-1), without.sum(-1) * events.sum(-1), (events * without).sum(-1)], axis=-1)
+        return counted(Layout.of(public).cells(samples, logits, public), self.length(public))
 
 
 QUERY = Bins()

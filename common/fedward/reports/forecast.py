@@ -1,0 +1,2 @@
+def forecast(*a, **k):
+    return 0.0
