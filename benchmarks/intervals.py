@@ -2,11 +2,12 @@
 
     python benchmarks/intervals.py [CASE...] [--cohorts 200] [--all-figures]
 
-Each cohort is drawn from a pool of patients with a fixed model, and partitioned as a simulation does. Its sites' samples
-go through a run's own queries, clipping and noise, and the sums through the server's own code, without the network.
+Each cohort is drawn from a pool of patients with a fixed model, and partitioned as a simulation does. The samples go
+through a run's own queries, clipping and noise, and the sums through the server's own code, without the network.
 The targets are the exact figures of the same sites with many times the patients; a count's is the test set's own.
 """
 
+import sys
 import tempfile
 from dataclasses import dataclass, replace
 from functools import cache
@@ -22,7 +23,7 @@ from sklearn.linear_model import LogisticRegression
 from fedward import diseases
 from fedward.inputs.visits.windows import read_windows
 from fedward.privacy.plan import make_plan, size_of
-from fedward.reports import metrics, noised, rehearsal, survival
+from fedward.reports import metrics, noised, survival
 from fedward.reports.forecast import forecast
 from fedward.samples import Samples
 from fedward.study.load import load_study, parse_study
@@ -30,6 +31,9 @@ from fedward.study.mapping import Mapping
 from fedward.study.schema import PREDICTOR
 from fedward.training.hazard import Hazard
 from fedward_deploy.partition import dirichlet
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from sites_in_process import asking
 
 # The targets come from about this many patients.
 MANY = 30_000
@@ -192,7 +196,7 @@ def cohort(case, study, plan, random):
     sizes = random.normal(sites.sizes - tested, plan[size_of(PREDICTOR)].noise).tolist()
     logits = np.concatenate([part.rows for part in train])
     guess = logits.mean() + random.normal(0, 0.5), logits.std() * np.exp(random.normal(0, 0.4))
-    ask = rehearsal.asking(study, plan, train, test, sizes)
+    ask = asking(study, plan, train, test, sizes, random)
     found = noised.figures(study, plan, noised.conduct(study, plan, ask, sizes, guess))
     many = [sites.draw(site, size * max(MANY // case.patients, 4)) for site, size in enumerate(sites.sizes)]
     yield from targets(study, many, found)

@@ -2,19 +2,14 @@
 
 import json
 import re
-from functools import partial
 
 import numpy as np
 import pandas as pd
 import pytest
 from scipy.special import expit, logit
-from sklearn.metrics import roc_auc_score
 
 from fedward.privacy import plan as plans
-from fedward.privacy import statistics
-from fedward.privacy.plan import BINS, PROFILE, make_plan
-from fedward.privacy.queries import Public
-from fedward.privacy.queries.bins import Bins, band_edges
+from fedward.privacy.queries import queries
 from fedward.reports import bootstrap, metrics, noised
 from fedward.reports.exact import Results
 from fedward.reports.metrics import Scores
@@ -106,13 +101,13 @@ def test_the_default_report_flags_at_the_models_threshold(guessed):
     assert "Flagging risks of 0.25 or more" in words(folder)
 
 
-def test_a_run_begun_without_the_profile_finishes_and_says_what_it_cannot_give(tmp_path, monkeypatch):
-    calibrate = plans._calibrate
-    monkeypatch.setattr(plans, "_calibrate", lambda *given: [m for m in calibrate(*given) if m.name != PROFILE])
-    folder = Network.ms(tmp_path, patients=2500, overrides=[*LINEAR, "threshold=0.8"]).train()
+def test_a_run_that_an_earlier_release_began_finishes_with_pooled_figures(tmp_path, monkeypatch):
+    """Its budget for the test is all in one table of risks."""
+    monkeypatch.setattr(plans, "queries", lambda study: [q for q in queries(study) if q.name in ("residuals", "bins")])
+    folder = Network.ms(tmp_path, patients=2500, overrides=LINEAR).train()
     test = summary(folder)["test"]
-    assert test["auroc"] is None and test["pooled_auroc"] > 0 and "sensitivity" not in test
-    assert "cannot give sensitivity and specificity at 0.8" in words(folder)
+    assert (test["auroc"], test["note"]) == (None, noised.ONLY_POOLED)
+    assert test["pooled_auroc_interval"][0] < test["pooled_auroc"] and 0 < test["specificity"] < 1
 
 
 @pytest.mark.parametrize("noise", ["local", "shared"])
@@ -130,27 +125,9 @@ def test_a_feature_that_one_site_has_swapped_does_not_raise_the_auroc(tmp_path, 
     within = np.average([row["auroc"] for row in rows], weights=weights)
     assert found["test"]["auroc"] == pytest.approx(within, abs=2e-3)
     private = found["noised_test"]
-    assert private.get("note") == noised.TOO_FEW_A_SITE or private["auroc"] < private["pooled_auroc"]
+    assert private["auroc"] == pytest.approx(within, abs=0.06) and private["auroc"] < private["pooled_auroc"]
     assert found["test"]["pooled_auroc"] > within + 0.05
     assert "at the same site" in words(folder)
-
-
-@pytest.mark.parametrize("noise", ["local", "shared"])
-def test_the_noised_auroc_is_that_within_the_sites_that_answered(noise):
-    study, random = load_study("ms", [f"privacy.noise={noise}"]), np.random.default_rng(0)
-    plan, sizes, answers, aurocs = make_plan(study, sites=5), [70_000.0] * 5, [], []
-    for level in (-2.2, -2, -1, -0.5):
-        logits = random.normal(level, 0.6, 30_000)
-        site = scored(logits, random.random(len(logits)) < expit(logits))
-        draw = partial(statistics.noised_sum, Bins(), site, logits, Public(study, 0, 0.2, 0.2), per_patient=1)
-        answers.append(
-            statistics.with_profile(plan, Bins(), draw(plan.share_of(plan[BINS])), draw(plan[PROFILE]), sizes[0])
-        )
-        aurocs.append(roc_auc_score(site.label, logits))
-    *bins, within = noised.unpack(study, plan, np.mean(answers, axis=0) / sizes[0], sizes, np.arange(5) < 4)
-    test = noised.from_bins(*bins, band_edges(0.2), 0.2, within)
-    assert test["auroc"] == pytest.approx(np.mean(aurocs), abs=0.02)
-    assert test["auroc_interval"][0] < np.mean(aurocs) < test["auroc_interval"][1] < test["pooled_auroc"] - 0.03
 
 
 def test_sites_that_differ_only_in_their_level_have_an_auroc_of_one_half():
@@ -167,11 +144,9 @@ def test_sites_that_differ_only_in_their_level_have_an_auroc_of_one_half():
 def test_no_interval_has_zero_width_at_perfect_separation(threshold):
     label = np.arange(60) % 2
     site, study = scored(6 * label - 4, label), load_study("ms", [f"threshold={threshold}"])
-    bins = np.array([[0.5, 0, 0, 0], [0, 0, 0, 0.5]])
     for test in (
         bootstrap.intervals(Scores(label, site.rows, np.ones(60)), np.arange(60), threshold),
         pooled(site, study=study),
-        noised.from_bins(bins, 0, 60, logit(0.2) + np.array([-1, 0, 1]), 0.2),
     ):
         widths = {key: np.ptp(value) for key, value in test.items() if key.endswith("_interval")}
         assert min(width for key, width in widths.items() if not key.startswith(("brier", "ece"))) > 0.02

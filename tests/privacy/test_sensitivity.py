@@ -8,11 +8,9 @@ import torch
 from fedward.audit.patients import free_values, random_inputs
 from fedward.privacy import statistics
 from fedward.privacy.accounting import EVERYONE, Mechanism
-from fedward.privacy.plan import make_plan
-from fedward.privacy.queries import Public
-from fedward.privacy.queries.bins import PRODUCT_COUNT, Bins
+from fedward.privacy.plan import has_full_noise
+from fedward.privacy.queries import queries
 from fedward.privacy.queries.count import Count
-from fedward.privacy.queries.residuals import Residuals
 from fedward.privacy.split import in_test
 from fedward.privacy.step import clipped_sum
 from fedward.samples import Samples
@@ -105,26 +103,21 @@ def test_gradients_equal_a_plain_autograd_loop_over_patients(block, objective, c
 @pytest.mark.parametrize("logit", [0, -50, 50, np.inf, np.nan])
 @pytest.mark.parametrize("count", [1, 4, 500])
 def test_one_patient_moves_each_statistic_by_at_most_one(count, logit, per_patient):
-    ids = ["a", "a", "b", *["z"] * count]
+    ids, study = ["a", "a", "b", *["z"] * count], load_study("ms", ["subgroups={sex: {}}"])
     samples = Samples(pd.DataFrame({"patient_id": ids}), np.zeros((len(ids), 1)), np.ones(len(ids), np.int8))
     logits = np.array([0.3, -2, 1, *[logit] * count])
-    for query, threshold in [(Count(), 0.2), (Residuals(), 0.2), (Bins(), 0.2), (Bins(), 0.8)]:
+    for query in (Count(), *queries(study)):
         whole, without = (
-            statistics.noised_sum(
-                query, s, logits[: len(s)], Public(None, 0, 0.2, threshold), NO_NOISE, per_patient=per_patient
-            )
+            statistics.noised_sum(query, s, logits[: len(s)], query.example(study), NO_NOISE, per_patient=per_patient)
             for s in (samples, samples.without(["z"]))
         )
         assert np.linalg.norm(whole - without) <= 1 + 1e-12
 
 
-def test_under_shared_noise_a_site_computes_nothing_from_its_part_of_the_bins():
-    plan = make_plan(load_study("ms", ["privacy.noise=shared"]), sites=10)
-    one, other, profile = np.random.default_rng(0).normal(size=(3, 8))
-    moved = statistics.with_profile(plan, Bins(), one, profile, 9) - statistics.with_profile(
-        plan, Bins(), other, profile, 9
-    )
-    np.testing.assert_array_equal(moved, np.pad(one - other, (0, 8 + PRODUCT_COUNT)))
+def test_under_shared_noise_a_site_computes_only_from_answers_with_its_full_noise():
+    for query in queries(load_study("ms")):
+        assert has_full_noise(query.reads) or not query.reads
+        assert has_full_noise(query.name) or not len(query.derived(np.ones(3), 9))
 
 
 @pytest.mark.parametrize("by", ["patient", "time"])

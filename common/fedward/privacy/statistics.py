@@ -23,7 +23,7 @@ def counted_samples(study: Study, plan: Plan, query: Query, block: str, sizes: S
     Weighting patients down biases a statistic, and a higher limit adds noise to it. So the limit rises slowly once the
     noise is below the sampling error. Any limit keeps the bound on one patient.
     """
-    if _has_one_sample(study):
+    if has_one_sample(study):
         return 1
     name, patients = (BINS, plan.test_ratio) if isinstance(query, TestQuery) else (query.name, 1)
     plan = plan.for_task(name)
@@ -33,7 +33,7 @@ def counted_samples(study: Study, plan: Plan, query: Query, block: str, sizes: S
     return study.privacy.samples_per_patient * min(max(1, factor), _LARGEST_FACTOR)
 
 
-def _has_one_sample(study: Study) -> bool:
+def has_one_sample(study: Study) -> bool:
     if study.kind == "vertical" or study.modalities:
         return not study.sample_key
     return study.time_axis == "none" or study.index_visits == "first"

@@ -15,13 +15,17 @@ def interval(ends: list[float], digits: int = 3) -> str:
 
 
 def headline(summary: dict[str, Any]) -> str:
-    """Where several sites tested, the AUROC compares patients of one site, and the pooled one follows it."""
+    """Where several sites tested, the figure compares patients of one site, and the pooled AUROC follows it."""
     test = summary["test"]
-    line = "Test AUROC within sites" if "pooled_auroc" in test else "Test AUROC"
-    line += f": {test['note']}" if test["auroc"] is None else f" {figure(test['auroc'])}"
-    if "auroc_interval" in test:
-        line += f", 95% interval {interval(test['auroc_interval'])}"
-    if "pooled_auroc" in test:
-        line += f"; pooled {figure(test['pooled_auroc'])}"
-    kind = "exact" if test["exact"] else "noised"
+    key, name = ("c_index", "C-index") if "c_index" in test else ("auroc", "AUROC")
+    line = f"Test {name} within sites" if f"pooled_{key}" in test else f"Test {name}"
+    line += f": {test.get('note', 'not defined')}" if test[key] is None else f" {_estimate(test, key)}"
+    if test.get(f"pooled_{key}") is not None:
+        line += f"; pooled {figure(test[f'pooled_{key}']) if test['exact'] else _estimate(test, f'pooled_{key}')}"
+    kind = "exact" if test["exact"] else "a noised estimate"
     return f"{line} ({kind}, synthetic data)." if summary.get("synthetic") else f"{line} ({kind})."
+
+
+def _estimate(test: dict[str, Any], key: str) -> str:
+    ends = test.get(f"{key}_interval")
+    return f"{figure(test[key])}, 95% interval {interval(ends)}" if ends else figure(test[key])

@@ -28,6 +28,7 @@ from fedward.study.schema import Study
 FIRST_SCALE = 1.3
 # How wrong the guesses may be, as standard deviations: the mean logit, the log of its deviation, and the event rate's.
 _GUESS_ERRORS = np.array([0.8, 0.6])
+_FURTHEST = np.array([15, 5])
 TYPICAL_CONCORDANCE = 0.75
 _RATE_ERROR = 0.6
 # The part of a variance that lies between sites, as a guess and its error.
@@ -126,7 +127,7 @@ def _guess_of(answers: Answers) -> tuple[float, float]:
     """The centre and deviation that the test began with."""
     if first := answers.one(Spread):
         return first.public.given[0], first.public.given[1] / FIRST_SCALE
-    return float(logit([*answers.values()][0].public.centre)), 1.0
+    return float(logit(next(iter(answers.values())).public.centre)), 1.0
 
 
 def design_effect(limit: float) -> Estimate:
@@ -204,7 +205,7 @@ def _logits(
             found.append((measured - expected) / np.sqrt(variance + 0.01**2))
         return np.concatenate(found)
 
-    fit = least_squares(misfits, start, bounds=(start - [15, 6], start + [15, 4]), xtol=1e-3)
+    fit = least_squares(misfits, start, bounds=(start - _FURTHEST, start + _FURTHEST), xtol=1e-3)
     return float(fit.x[0]), float(np.exp(fit.x[1])), np.linalg.inv(fit.jac.T @ fit.jac)
 
 

@@ -28,7 +28,7 @@ RANK_DEVIATION = 12**-0.5
 class Anchors(NamedTuple):
     """How a site turns its own noised profile into its working model. A rank is as in `spread.moments`."""
 
-    # The profile's own centre, scale and event rate, and what one patient adds to it for each unit of event and of rank.
+    # The profile's own centre, scale and event rate, and what a patient adds to it for a unit of event and of rank.
     centre: float
     scale: float
     stated_rate: float
