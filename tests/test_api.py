@@ -157,7 +157,7 @@ def test_the_headline_says_which_auroc_it_is():
         "Test AUROC within sites 0.700, 95% interval 0.650 to 0.751; pooled 0.800 (exact, synthetic data)."
     )
     few = {"exact": False, "auroc": None, "note": "too few patients", "pooled_auroc": 0.8}
-    assert headline({"test": few}) == "Test AUROC within sites: too few patients; pooled 0.800 (noised)."
+    assert headline({"test": few}) == "Test AUROC within sites: too few patients; pooled 0.800 (a noised estimate)."
 
 
 @pytest.mark.parametrize(

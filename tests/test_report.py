@@ -17,9 +17,8 @@ from sklearn.linear_model import LogisticRegression
 
 from fedward.inputs.visits.windows import read_windows
 from fedward.papers.closeness import closeness
-from fedward.privacy.queries.bins import band_edges
 from fedward.privacy.split import in_test
-from fedward.reports import bootstrap, convergence, local, metrics, noised
+from fedward.reports import bootstrap, convergence, local, metrics
 from fedward.reports.metrics import Scores
 from fedward.reports.report import by_site, write_report
 from fedward.study.mapping import Mapping
@@ -152,14 +151,6 @@ def test_replicates_show_only_risk_bands_and_at_a_small_site_not_which_samples_s
     few, others = patient % 9, patient // 14
     np.testing.assert_array_equal(*(bootstrap.band_replicates(scores, each, 0.2, 7) for each in (few, others)))
     assert bootstrap.intervals(scores, few, 0.2) == {}
-
-
-def test_noised_metrics_at_the_threshold_have_intervals_that_widen_with_the_noise():
-    bins = np.array([[0.35, 0.2, 0.15, 0.1], [0.02, 0.03, 0.05, 0.1]])
-    calm, loud = (noised.from_bins(bins.ravel(), noise, 5000, band_edges(0.2), 0.2) for noise in (0.0001, 0.008))
-    assert [calm[name] for name in ("sensitivity", "precision", "accuracy")] == pytest.approx([0.75, 0.375, 0.7])
-    for name in ("sensitivity", "npv", "mcc"):
-        assert loud[f"{name}_interval"][0] < calm[f"{name}_interval"][0] < calm[name] < loud[f"{name}_interval"][1]
 
 
 def test_what_may_not_leave_a_site_is_only_in_its_own_report_which_names_no_patient(exact):

@@ -18,9 +18,9 @@ from fedward.privacy.accounting import EVERYONE, Mechanism
 from fedward.privacy.advice import advice
 from fedward.privacy.plan import make_plan
 from fedward.privacy.queries import Public
-from fedward.privacy.queries.bins import BIN_EDGES, Bins, band_edges
+from fedward.privacy.queries.bins import Bins
 from fedward.privacy.queries.residuals import Residuals
-from fedward.reports import calibration, noised
+from fedward.reports import calibration
 from fedward.samples import Samples
 from fedward.study.load import load_study
 from fedward.study.mapping import Mapping
@@ -115,25 +115,6 @@ def test_a_scaled_block_gives_scaled_logits(study):
     )
     before = model.logits(samples)
     np.testing.assert_allclose(model.scaled(1.7).logits(samples), 1.7 * before, atol=1e-4)
-
-
-@pytest.mark.parametrize("spread", [0.5, 1, 3])
-def test_the_noised_interval_covers_the_exact_auroc(spread):
-    random, covered, found = np.random.default_rng(0), [], []
-    for _ in range(60):
-        z = random.normal(0, spread, 20_000)
-        label = random.random(len(z)) < expit(z - 1.4)
-        bins = np.bincount(label * 4 + np.searchsorted(BIN_EDGES, z), minlength=8) / len(z)
-        test = noised.from_bins(random.normal(bins, 0.001), 0.001, len(z), band_edges(0.2), 0.2)
-        exact = roc_auc_score(label, z)
-        covered.append(test["auroc_interval"][0] < exact < test["auroc_interval"][1])
-        found.append(test["auroc"] - exact)
-    assert np.mean(covered) >= 0.95 and abs(np.mean(found)) < 0.015
-
-
-def test_an_auroc_that_is_mostly_noise_is_not_printed():
-    bins = np.random.default_rng(0).normal([0.25, 0.25, 0.2, 0.1, 0.02, 0.04, 0.06, 0.08], 0.07)
-    assert noised.from_bins(bins, 0.07, 60, band_edges(0.2), 0.2)["note"] == noised.TOO_FEW
 
 
 def test_more_of_a_patients_samples_count_as_the_study_grows():

@@ -25,11 +25,11 @@ from fedward.files import write_atomic
 from fedward.privacy import ledger, step
 from fedward.privacy.accounting import Mechanism
 from fedward.privacy.noise import at_most
-from fedward.privacy.plan import size_of
+from fedward.privacy.plan import has_full_noise, size_of
 from fedward.privacy.queries import Public
 from fedward.privacy.queries.count import Count
 from fedward.privacy.releases import Disclosure, Noised, Relay, Release, Unbounded
-from fedward.privacy.statistics import noised_sum, with_profile
+from fedward.privacy.statistics import noised_sum
 from fedward.samples import UNLABELLED
 from fedward.study.schema import LABELS
 from fedward.training.evidence import WITHHELD
@@ -150,14 +150,17 @@ class Gate:
         assert query
         public = codec.public(run.study, request)
         scale, encrypt = Scale.of_statistic(run, request, query, query.length(public)), self._encryptor()
+        size = plan.size(request.block, request.sizes[run.identity.name])
+        if has_full_noise(query.reads) and (own := run.ledger.latest(run.id, query.reads)):
+            public = public._replace(own=(*np.frombuffer(own, codec.WEIGHTS).tolist(), size))
         samples = at_most(run.samples(request.block, test=query.test), max(_MOST_SCORED, int(scale.per_patient) + 1))
         logits = run.model(request).logits(samples) if query.scored else np.zeros(len(samples))
         draw = partial(noised_sum, query, samples, logits, public, per_patient=scale.per_patient)
-        values = self._part(release.name, draw, scale)
-        if release.profile:
-            profile = self._charged(release.profile, request, draw)
-            size = plan.size(request.block, request.sizes[run.identity.name])
-            values = with_profile(plan, query, values, profile, size, largest=scale.largest)
+        if has_full_noise(release.name):
+            values = self._charged(release.name, request, draw)
+            values = np.append(values, query.derived(values, size).clip(-scale.largest, scale.largest))
+        else:
+            values = self._part(release.name, draw, scale)
         encrypt(values * scale.factor, scale.exponent, scale)
 
     def _part(self, name: str, draw: Draw, scale: Scale) -> np.ndarray:

@@ -37,7 +37,7 @@ from fedward_proto import codec
 from fedward_proto import payloads_pb2 as pb
 
 # A restored server carries on from the weights of these steps.
-_REMEMBERED = {"train", "evidence", "residuals", "bins"}
+_REMEMBERED = {"train", "evidence", "residuals", "spread", "bins"}
 
 
 def checked_id(given: str) -> str:

@@ -67,7 +67,7 @@ class Scale:
         cls, run: SiteRun, request: Request, name: str, length: int, sensitivity: float, ratio: float | None
     ) -> Self:
         """The sum's patients are at most `ratio` times the site's training patients. None is no bound."""
-        plan, by_site = run.plan(), dict(sorted(request.sizes.items()))
+        plan, by_site = run.plan().for_task(request.task), dict(sorted(request.sizes.items()))
         if run.identity.name not in by_site or not all(abs(size) < _LARGEST_SIZE for size in by_site.values()):
             raise Refusal("The list of sizes is malformed.")
         sizes, noise = list(by_site.values()), plan[name].noise

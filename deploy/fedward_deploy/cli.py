@@ -113,25 +113,22 @@ def privacy(
     from fedward.privacy import advice
     from fedward.privacy.statement import as_text, statement
     from fedward.privacy.tasks import check_task, plan_for
-    from fedward.reports.noised import TOO_FEW, WIDEST_INTERVAL, forecast
+    from fedward.reports import forecast
 
     chosen = _study(study, overrides)
     sites, where = (sites, f" at {sites} equal site(s)") if chosen.kind == "horizontal" else (1, "")
     plan = plan_for(chosen, check_task(chosen, task), rounds, sites=sites)
     found = statement(chosen, plan)
-    if task != "train" or not plan.test_ratio:
+    if (width := forecast.forecast(chosen, plan, patients=patients, sites=sites)) is None:
         return print(json.dumps(found) if as_json else as_text(found))
-    size = advice.advice(chosen, rounds, patients=patients, sites=sites) if found["epsilon"] else {}
-    width = forecast(chosen, plan, patients=patients, sites=sites)
+    size = advice.advice(chosen, rounds, patients=patients, sites=sites) if found["epsilon"] and task == "train" else {}
     found["forecast"] = {"patients": patients, "sites": sites, "auroc_width": width} | size
     if as_json:
         return print(json.dumps(found))
     print(f"{as_text(found)}\n\nForecast for {patients:,} patients{where}")
     if size:
         print(advice.as_text(size))
-    print(f"The noised AUROC's 95% interval is {width:.2f} wide.")
-    if width > WIDEST_INTERVAL:
-        print(f'The report would say "{TOO_FEW}". More patients, fewer sites or a larger test share would help.')
+    print(forecast.as_text(chosen, width))
 
 
 @app.command()

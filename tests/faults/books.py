@@ -14,7 +14,7 @@ CHARGED_AS = {
     "size": "size/{block}",
     "train": "training/{block}",
     "residuals": "residuals",
-    "bins": "bins",
+    **{name: name for name in ("spread", "profile", "tested", "ranks", "bins")},
     "review": LABELS,
 }
 RESTORED = {"restored": True}  # stands among the events where the server's folder was put back

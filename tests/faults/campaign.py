@@ -30,7 +30,7 @@ from faults import forked
 from faults.scripts import SCRIPTS
 from faults.trial import SITES, Trial, one_run
 
-COMMON = ["open", "size", "key", "train", "decrypt", "residuals", "bins", "exact", "finish"]
+COMMON = ["open", "size", "key", "train", "decrypt", "residuals", "profile", "ranks", "bins", "exact", "finish"]
 PHASES = {
     "ms": COMMON,
     "shared": COMMON,

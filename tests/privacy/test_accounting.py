@@ -11,7 +11,7 @@ from opacus.accountants import PRVAccountant, RDPAccountant
 from fedward.errors import Refusal
 from fedward.privacy import noise, statistics, step
 from fedward.privacy.accounting import EVERYONE, Mechanism, epsilon
-from fedward.privacy.plan import BINS, make_plan
+from fedward.privacy.plan import make_plan
 from fedward.study.load import load_study
 from harness import Network, summary
 
@@ -69,9 +69,10 @@ def test_reported_epsilon_is_that_of_the_noise_that_a_run_really_drew(tmp_path, 
     network = Network.ms(tmp_path, sites=1, patients=30, overrides=overrides)
     reported = summary(network.train(rounds=3))["privacy"]["epsilon"]
 
-    assert sorted(drawn.values()) == [1, 1, 1, 2, 9]
+    assert sorted(drawn.values()) == [1, 1, 1, 1, 1, 2, 2, 9]
     training, test = (
-        [(*key[1:], n) for key, n in drawn.items() if key[0].startswith(BINS) == t] for t in (False, True)
+        [(*key[1:], n) for key, n in drawn.items() if (key[0] in ("tested", "ranks", "bins")) == t]
+        for t in (False, True)
     )
     expected = max(independent(training), independent(test)) if by == "patient" else independent(training + test)
     (site,) = network.sites.values()

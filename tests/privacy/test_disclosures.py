@@ -287,7 +287,7 @@ def test_epsilon_holds_when_only_one_site_s_record_is_removed(name):
 
     later = {"size/fusion": 1, "training/fusion": 2, "residuals": 2}
     shifts = [shift(**later, **{f"size/{m}": 1, f"training/{m}": 1}) for m in study.modalities]
-    cost = get_epsilon_gaussian(1 / max(*shifts, shift(**{"bins": 2**0.5, "bins/profile": 2**0.5})), 1e-5)
+    cost = get_epsilon_gaussian(1 / max(*shifts, shift(spread=2, profile=2, ranks=2, tested=2**0.5, bins=2**0.5)), 1e-5)
     assert 0.99 * study.privacy.epsilon < cost <= plan.epsilon() + 1e-9 <= study.privacy.epsilon
 
 

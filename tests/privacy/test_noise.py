@@ -18,6 +18,7 @@ from fedward.privacy.queries import Public
 from fedward.privacy.queries.bins import Bins
 from fedward.privacy.queries.count import Count
 from fedward.privacy.queries.residuals import Residuals
+from fedward.study.load import load_study
 from fedward.study.training import Training
 from fedward.training.encoders import FeatureEncoder
 from fedward.training.objective import Objective
@@ -47,7 +48,9 @@ def test_an_update_has_the_planned_noise_even_from_an_empty_batch(count, steps):
 def test_each_statistic_has_the_planned_noise(count):
     samples, logits = patients(count, 1), np.zeros(count)
     for query in (Count(), Residuals(), Bins()):
-        draw = partial(statistics.noised_sum, query, samples, logits, Public(None), MECHANISM, per_patient=4)
+        draw = partial(
+            statistics.noised_sum, query, samples, logits, Public(load_study("ms")), MECHANISM, per_patient=4
+        )
         assert np.std([draw() for _ in range(600)], axis=0) == pytest.approx(3, rel=0.18)
 
 

@@ -54,7 +54,7 @@ def five_sites(root, *overrides, **options):
 def assert_one_key_and_one_sum_a_step(*grids):
     keys, sums = {}, {}
     for site, request, reply in (seen for grid in grids for seen in grid.seen):
-        if request.task in ("train", "residuals", "bins"):
+        if request.task in ("train", "residuals", "spread", "profile", "tested", "ranks", "bins"):
             assert keys.setdefault((request.task, codec.ordinal(request)), request.key.key) == request.key.key, site
         if request.task == "decrypt":
             assert (
@@ -140,7 +140,7 @@ def test_a_run_costs_each_site_its_epsilon_and_lists_nothing_outside_it(tmp_path
         assert run["epsilon"] == pytest.approx(3, abs=0.01) and run["outside_epsilon"] == [] and run["shared_noise"]
 
 
-@pytest.mark.parametrize(("step", "round_"), [("train", 1), ("residuals", 0), ("bins", 0)])
+@pytest.mark.parametrize(("step", "round_"), [("train", 1), ("ranks", 0), ("bins", 0)])
 def test_a_step_whose_key_holder_is_lost_is_abandoned_and_stays_charged(tmp_path, step, round_):
     network = five_sites(tmp_path)
 
@@ -150,7 +150,7 @@ def test_a_step_whose_key_holder_is_lost_is_abandoned_and_stays_charged(tmp_path
 
     found = summary(network.train(grid := Watched(network, lose_the_holder)))
     assert (found["abandoned"], found["rounds_completed"]) == ([f"{step} {round_}"], 2 - (step == "train"))
-    assert ("key holder was lost" in found["test"].get("note", "")) == (step == "bins")
+    assert ("sensitivity" in found["test"], "patients" in found["test"]) == (step != "bins", True)
     assert Counter(site for site, *_ in grid.of(step, round_)) == dict.fromkeys(network.sites, 1)
     assert charged(network, "training/predictor")["site-02"] == 2
     assert_one_key_and_one_sum_a_step(grid)

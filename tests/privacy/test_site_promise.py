@@ -65,6 +65,9 @@ def test_a_repeat_gets_the_same_noise_after_a_restart_and_a_change_uses_the_budg
     for task in ("residuals", "bins"):
         site.opened(task, **good)
         assert "no budget" in site.ask(task, **good | {"intercept": 1.0}).refusal
+    for task, given in (("spread", [0, 1, 1]), ("profile", [0, 1, 1, 0.2])):
+        site.opened(task, **good, given=given)
+        assert "no budget" in site.ask(task, **good, given=[1, *given[1:]]).refusal
     assert site.spent() == pytest.approx(site.network.study.privacy.epsilon, rel=0.01)
     assert "no further run" in site.ask("open", run="run-00000002", rounds=2).refusal
 
@@ -155,7 +158,10 @@ def test_the_server_receives_and_keeps_no_id_label_evidence_or_decryption_key(ve
     # A search finds only what it knows the form of. So also: which fields each reply has at all.
     allowed = {"key": {"key"}, "evidence_key": {"key"}, "size": {"size"}, "decrypt": {"sum"}}
     allowed |= {task: {"sealed"} for task in ("offer", "answer", "assign", "accept", "review")}
-    allowed |= {task: {"encrypted"} for task in ("train", "evidence", "residuals", "bins")}
+    allowed |= {
+        task: {"encrypted"}
+        for task in ("train", "evidence", "residuals", "spread", "profile", "tested", "ranks", "bins")
+    }
     for _, request, reply in traffic:
         fields = {field.name for field, _ in Reply.FromString(reply).ListFields()} - {"history"}
         assert fields == allowed.get(Request.FromString(request).task, set())

@@ -136,6 +136,12 @@ class Ledger:
                 asdict(run) | {"mechanisms": json.dumps([asdict(m) for m in run.mechanisms])},
             )
 
+    def latest(self, run_id: str, name: str) -> bytes:
+        """The last answer that was released under this name, or nothing."""
+        with self.transaction() as db:
+            query = "SELECT plaintext FROM releases JOIN answers ON id = release WHERE (run, name) = (?, ?) ORDER BY id"
+            return b"".join(row[0] for row in db.execute(query, (run_id, name)).fetchall()[-1:])
+
     def release(self, run_id: str, name: str, request: str, draw: Callable[[Mechanism], bytes]) -> bytes:
         """Charge for one release and return it. A repeated request gets the stored answer, and costs nothing.
 

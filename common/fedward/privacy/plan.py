@@ -16,17 +16,16 @@ from fedward.plugins import papers
 from fedward.privacy.accounting import EVERYONE, GAUSSIAN_PART, Mechanism, Span, epsilon
 from fedward.privacy.disclosures import disclosures, relays
 from fedward.privacy.private_settings import non_private_settings
-from fedward.privacy.queries import Query, queries
+from fedward.privacy.queries import Query, TestQuery, queries
 from fedward.privacy.queries.bins import Bins
 from fedward.privacy.queries.count import Count
+from fedward.privacy.queries.profile import Profile
 from fedward.privacy.queries.residuals import Residuals
 from fedward.privacy.releases import Noised, Release, Unbounded
 from fedward.study.schema import FUSION, LABELS, PREDICTOR, Study, VerticalStudy
 from fedward.study.task import TRAIN, Task
 
 RESIDUALS, BINS = Residuals.name, Bins.name
-_PROFILE = "/profile"
-PROFILE = BINS + _PROFILE
 _SUMMED = "Everyone, summed over sites"
 
 # Under a temporal split the same patients are trained on and tested, so evaluation takes a part of one budget.
@@ -75,10 +74,17 @@ class Plan:
         found = [self[r.name].releases for r in self.releases if r.task == task and isinstance(r, Noised | Unbounded)]
         return range(1, self.rounds + 1) if task == "train" else range(max(found, default=not task))
 
-    def noise_of(self, name: str) -> float:
-        """The noise multiplier of a statistic as it is sent. With local noise, a site averages it with its profile."""
-        own = [m for m in self.mechanisms if m.name == name or (m.name == name + _PROFILE and self.shares == 1)]
-        return sum(m.noise**-2 for m in own) ** -0.5 if all(m.noise for m in own) else 0.0
+    def has(self, name: str) -> bool:
+        return any(mechanism.name == name for mechanism in self.mechanisms)
+
+    def noise_in_sum(self, name: str, sites: int) -> float:
+        """The standard deviation of the noise in the plain sum of a statistic over so many sites."""
+        return self[name].noise * math.sqrt(sites / (1 if has_full_noise(name) else self.shares))
+
+    def for_task(self, task: str) -> "Plan":
+        """The plan whose weights apply to the sum for a task."""
+        plain = any(isinstance(r, Noised) and r.task == task and r.query and r.query.plain for r in self.releases)
+        return replace(self, aggregation=dict.fromkeys(self.aggregation, "size")) if plain else self
 
     def size(self, block: str, noised: float) -> float:
         """A site's size for dividing and weighting. A count below its own noise says only that the site is small."""
@@ -143,7 +149,7 @@ def at_sites(mechanisms: Sequence[Mechanism], sites: int, *, shared: bool) -> di
 
 def has_full_noise(name: str) -> bool:
     """Whether a site adds all of this release's noise, also where sites share the rest."""
-    return name.endswith(_PROFILE) or name.startswith(size_of(""))
+    return name == Profile.name or name.startswith(size_of(""))
 
 
 def noise_shares(study: Study, sites: int) -> int:
@@ -188,19 +194,15 @@ def _noised(study: Study, charged: Collection[str]) -> Iterator[Noised]:
     for block in study.blocks():
         yield Noised(task="size", block=block, name=size_of(block), what=Count.what, reader="Everyone", query=Count())
         yield Noised(task="train", block=block, name=training_of(block), what=change, reader=_SUMMED)
-    yield from (noised_statistic(query, block, charged) for query in queries(study) if query.name in charged)
+    yield from (noised_statistic(query, block) for query in queries(study) if query.name in charged)
 
 
-def noised_statistic(query: Query, block: str, charged: Collection[str]) -> Noised:
-    name, profile = query.name, query.name + _PROFILE if query.name + _PROFILE in charged else ""
-    return Noised(task=name, block=block, name=name, what=query.what, reader=_SUMMED, query=query, profile=profile)
+def noised_statistic(query: Query, block: str) -> Noised:
+    return Noised(task=query.name, block=block, name=query.name, what=query.what, reader=_SUMMED, query=query)
 
 
-def shares_of(query: Query, study: Study, patients: Span, factor: float = 1) -> dict[Mechanism, float]:
-    """A query's mechanisms, each with its share of the precision."""
-    m, share = Mechanism(name=query.name, patients=patients, releases=query.releases(study)), query.share(study)
-    parts = {m: 1 - query.profile_share, replace(m, name=m.name + _PROFILE): query.profile_share}
-    return {m: factor * share * part for m, part in parts.items() if part}
+def mechanism_of(query: Query, study: Study, patients: Span) -> Mechanism:
+    return Mechanism(name=query.name, patients=patients, releases=query.releases(study))
 
 
 def _sides(study: Study) -> tuple[Span, Span]:
@@ -219,10 +221,10 @@ def _mechanisms(study: Study, rounds: int) -> tuple[Mechanism, ...]:
     trained: dict[Mechanism, float] = {}
     tested: dict[Mechanism, float] = {}
     for query in queries(study):
-        if not query.test:
-            trained |= shares_of(query, study, train)
-        elif study.split.test:
-            tested |= shares_of(query, study, test, _TEMPORAL_EVALUATION_SHARE if train == test else 1)
+        if not study.split.test and (query.test or isinstance(query, TestQuery)):
+            continue
+        share = query.share(study) * (_TEMPORAL_EVALUATION_SHARE if query.test and train == test else 1)
+        (tested if query.test else trained)[mechanism_of(query, study, test if query.test else train)] = share
     for block, training in study.blocks().items():
         steps = Mechanism(
             name=training_of(block),
@@ -252,11 +254,7 @@ def with_roles(study: VerticalStudy, shares: dict[Mechanism, float]) -> dict[Mec
     """
     roles = sorted({role.holds for role in study.sites if LABELS not in role.holds})
     modality_of = {name(modality): modality for modality in study.modalities for name in (size_of, training_of)}
-    later = {
-        query.name + end: math.sqrt(2) if query.never_negative else 2.0
-        for query in queries(study)
-        for end in ("", _PROFILE)
-    }
+    later = {query.name: math.sqrt(2) if query.never_negative else 2.0 for query in queries(study)}
     later[size_of(FUSION)] = 1.0
     found = {}
     for m, share in shares.items():

@@ -27,8 +27,6 @@ class Noised(Release):
     """
 
     query: Query | None = None
-    # The name of a second draw of the same sum, which always has the site's full noise.
-    profile: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)

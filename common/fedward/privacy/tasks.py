@@ -11,14 +11,14 @@ from fedward.privacy.plan import (
     Plan,
     calibrated,
     make_plan,
+    mechanism_of,
     noise_shares,
     noised_statistic,
-    shares_of,
     size_of,
     with_roles,
 )
 from fedward.privacy.private_settings import non_private_settings
-from fedward.privacy.queries import Query, queries
+from fedward.privacy.queries import Query, TestQuery, queries
 from fedward.privacy.queries.count import Count
 from fedward.privacy.releases import Noised, Release
 from fedward.study.schema import Study, VerticalStudy
@@ -77,15 +77,14 @@ def plan_for(
         asked: Mapping[Query, str] = {query: block for block, query in descriptions(study).items()}
     else:  # with its full noise, a site's own part can be shown
         target, shared = privacy.epsilon, False
-        asked = {query: last for query in queries(study) if query.test}
+        asked = {query: last for query in queries(study) if isinstance(query, TestQuery)}
     if not stored:
         shares = _shares(study, asked)
         if task == VALIDATE and isinstance(study, VerticalStudy):
             shares = with_roles(study, shares)
         stored = tuple(calibrated(tuple(shares.items()), target, privacy.delta, privacy.sites_per_patient, shared))
-    charged = {mechanism.name for mechanism in stored}
     reader = "Everyone, summed over sites" if task == DESCRIBE else "Everyone, summed over sites and for each"
-    releases += [replace(noised_statistic(q, block, charged), reader=reader) for q, block in asked.items()]
+    releases += [replace(noised_statistic(q, block), reader=reader) for q, block in asked.items()]
     if task == VALIDATE:
         releases += [release for release in disclosures(study) if release.task in _TO_SCORE]
     unused = ("latest", "evidence_key") if task == DESCRIBE else ("latest",)
@@ -104,7 +103,7 @@ def plan_for(
 
 def _shares(study: Study, asked: Mapping[Query, str]) -> dict[Mechanism, float]:
     """Every release reads every patient. The shares sum to 1."""
-    shares = {m: share for query in asked for m, share in shares_of(query, study, EVERYONE).items()}
+    shares = {mechanism_of(query, study, EVERYONE): query.share(study) for query in asked}
     sizes = [Mechanism(name=size_of(block), patients=EVERYONE) for block in study.blocks()]
     whole = sum(shares.values()) / (1 - _SIZE_SHARE)
     return dict.fromkeys(sizes, _SIZE_SHARE / len(sizes)) | {m: share / whole for m, share in shares.items()}

@@ -29,7 +29,7 @@ class Describing(Untrained):
         self.deliver(self.request("finish", summary=json.dumps(self.state.summary)))
 
     def describe(self, block: str, query: Description) -> None:
-        state, noise = self.state, self.plan.noise_of(query.name)
+        state, noise = self.state, self.plan[query.name].noise
         sizes = state.sizes[block]
         radius = query.radius(sum(sizes.values()), noise * math.sqrt(len(sizes) / self.plan.shares))
         request = self.request(query.name, block=block, given=[radius])

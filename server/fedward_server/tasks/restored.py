@@ -22,7 +22,7 @@ from fedward_server.checkpoint import calibration_step
 if TYPE_CHECKING:
     from fedward_server.tasks.train import Coordinator
 
-_ORDER = ["", "train", "evidence", "residuals", "bins", "finish"]
+_ORDER = ["", "train", "evidence", "residuals", "spread", "bins", "finish"]
 
 log = logging.getLogger("fedward")
 
@@ -50,7 +50,7 @@ def catch_up(run: "Coordinator") -> None:
             fedavg.start(state.arrays, name, weights)
             done = latest.round - 1 if latest.task == "train" else run.plan[training_of(name)].releases
             state.rounds_done[name] = done
-        if latest.task in ("residuals", "bins", "finish"):
+        if latest.task in ("residuals", "spread", "bins", "finish"):
             state.intercept, run.baseline = latest.intercept, np.array(latest.baseline)
             steps = latest.step if latest.task == "residuals" else run.plan[RESIDUALS].releases
             state.steps_done += [calibration_step(step) for step in range(steps)]

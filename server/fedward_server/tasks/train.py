@@ -289,20 +289,19 @@ class Coordinator:
         try:
             if self.shared:
                 found = self.shared.of(jobs[self.last])
-                return [found and self._mean(self.last, *found)]
+                return [found and self._mean(requests[0], *found)]
             sums = self.federation.secure_sums(jobs, self.holders())
         except Exhausted:
             self.state.abandoned.append(step := f"{requests[0].task} {codec.ordinal(requests[0])}")
             log.warning("The sites have no budget left for the step '%s', so the run goes on without it.", step)
             return [None] * len(requests)
-        return [self._mean(block, *sums[block]) for block in jobs]
+        return [self._mean(request, *sums[request.block]) for request in requests]
 
-    def _mean(self, block: str, total: np.ndarray, sites: list[str]) -> Mean:
+    def _mean(self, request: Request, total: np.ndarray, sites: list[str]) -> Mean:
+        block, plan = request.block, self.plan.for_task(request.task)
         sizes, present = list(self.state.sizes[block].values()), np.isin(list(self.state.sizes[block]), sites)
-        weight = self.plan.weights(block, sizes)[present].sum()
-        return Mean(
-            total / weight, self.plan.noise_factor(self.plan.per_patient(block, sizes)[present]) / weight, sites
-        )
+        weight = plan.weights(block, sizes)[present].sum()
+        return Mean(total / weight, plan.noise_factor(plan.per_patient(block, sizes)[present]) / weight, sites)
 
     def request(self, task: str, **fields: Any) -> Request:
         """For a request that has weights."""

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from fedward.reports import noised
+from fedward.reports.answers import Answer
 from fedward.study.inputs import scoring_study
 from fedward.study.load import parse_study
 from fedward.study.schema import FUSION, Study
@@ -58,7 +59,10 @@ class Validating(Untrained):
     def evaluate(self, *, synthetic: bool) -> None:
         state, answers = self.state, assess.ask_test(self)
         tested = [site for site in state.sites[self.last] if all(site in state.summed[name] for name in answers)]
-        found: dict[str, Any] = {"threshold": self.study.flag_from(), "test": noised.figures(self.study, answers)}
+        found: dict[str, Any] = {
+            "threshold": self.study.flag_from(),
+            "test": noised.figures(self.study, self.plan, answers),
+        }
         found["test_by_site"] = [self._of_site(site, answers) for site in tested] if len(tested) > 1 else []
         found["model"] = {key: value for key, value in state.model.items() if key != "study"}
         state.summary = self.heading(state.members if self.is_vertical else tested, synthetic=synthetic) | found
@@ -72,7 +76,7 @@ class Validating(Untrained):
                 return [None]
             state.arrays |= self._parts(request, mean.sites, lengths[0])
             state.arrays[step] = np.append(mean.values, mean.noise)
-            state.summed[step] = state.summed[request.task] = mean.sites
+            state.summed[step] = mean.sites
             state.save(self.folder)
         return [Mean(state.arrays[step][:-1], float(state.arrays[step][-1]), state.summed[step])]
 
@@ -89,15 +93,15 @@ class Validating(Untrained):
                     found[f"{request.task} {request.step} at {site}"] = opened * whole
         return found
 
-    def _of_site(self, site: str, answers: dict[str, "noised.Answer"]) -> dict[str, Any]:
+    def _of_site(self, site: str, answers: dict[str, Answer]) -> dict[str, Any]:
         own = {}
         for name, answer in answers.items():
-            if (total := self.state.arrays.get(f"{name} {answer.public.step} at {site}")) is None:
+            if (total := self.state.arrays.get(f"{name} at {site}")) is None:
                 return {"site": site, "exact": False, "auroc": None, "note": "its own part could not be opened"}
             own[name] = answer._replace(
-                total=total, noise=self.plan.noise_of(name), sizes=(self.divisor(self.last, [site]),)
+                total=total, noise=self.plan[answer.name].noise, sizes=(self.divisor(self.last, [site]),)
             )
-        figures = noised.figures(self.study, own)
+        figures = noised.figures(self.study, self.plan, own)
         return {"site": site} | {key: value for key, value in figures.items() if key not in _POOLED_ONLY}
 
 

@@ -3,7 +3,8 @@
 A file here with a `QUERY` is in every plan that it `applies` to.
 """
 
-from typing import Any, ClassVar, NamedTuple
+import copy
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -24,6 +25,8 @@ class Public(NamedTuple):
     # Numbers that are particular to the query, and which of its releases this is.
     given: tuple[float, ...] = ()
     step: int = 0
+    # The site's own noised answer to the query that this one `reads`, and then its noised size.
+    own: tuple[float, ...] = ()
 
     @property
     def hazard(self) -> Hazard:
@@ -37,7 +40,7 @@ class Query:
     # For the table of what leaves.
     what: ClassVar[str]
     # Whether it reads the test patients, or else the training patients.
-    test: ClassVar[bool] = True
+    test: bool = True
     # Whether it reads a model's logits. If not, it is given zeros.
     scored: ClassVar[bool] = True
     # A patient's rows are divided by their number, or by this if it is more.
@@ -46,11 +49,20 @@ class Query:
     by_patient: ClassVar[bool] = False
     # Whether negative values are cut to 0. Replacing a patient's rows then moves the sum by the root of 2, and not 2.
     never_negative: ClassVar[bool] = False
-    # The part of its budget that buys a profile: the same sum, always with the site's full noise.
-    profile_share: ClassVar[float] = 0.0
+    # Whether every patient weighs the same in the sum over sites. If not, sites are weighted as in training.
+    plain: ClassVar[bool] = False
+    # A query whose answer this one gets as `Public.own`. Only one that always has the site's full noise can be read.
+    reads: ClassVar[str] = ""
 
     def applies(self, study: Study) -> bool:
         return True
+
+    def in_study(self, study: Study) -> Self:
+        return self
+
+    def example(self, study: Study) -> Public:
+        """What a server might tell it. The audit asks with this."""
+        return Public(study)
 
     def share(self, study: Study) -> float:
         """Its weight in the budget of its patients. The other releases on them weigh 1 together."""
@@ -66,8 +78,12 @@ class Query:
         """[samples, length]. `logits` are without the intercept. A row must not depend on other patients."""
         raise NotImplementedError
 
-    def from_profile(self, profile: np.ndarray, size: float) -> np.ndarray:
-        """Further terms for the sum over sites, from a site's profile and its noised size."""
+    def of_patient(self, total: np.ndarray) -> np.ndarray:
+        """What a patient adds, from the weighted sum of their rows. The gate then clips it."""
+        return total
+
+    def derived(self, noised: np.ndarray, size: float) -> np.ndarray:
+        """Further terms for the sum over sites, from a site's answer and its noised size, if it `has_full_noise`."""
         return np.zeros(0)
 
     def summarise(self, mean: np.ndarray, noise: float) -> Any:
@@ -75,5 +91,17 @@ class Query:
         return {"mean": mean.tolist(), "noise": noise}
 
 
+class TestQuery(Query):
+    """A part of the private test (reports/noised.py). Some read the training patients, who are more."""
+
+    plain = True
+
+    def in_study(self, study: Study) -> Self:
+        """In a vertical study those would take much of the fusion's budget, so there all read the test patients."""
+        own = copy.copy(self)
+        own.test = self.test or study.kind == "vertical"
+        return own
+
+
 def queries(study: Study) -> list[Query]:
-    return [query for query in found_in(__name__, "QUERY").values() if query.applies(study)]
+    return [query.in_study(study) for query in found_in(__name__, "QUERY").values() if query.applies(study)]
