@@ -1,6 +1,6 @@
-"""A site's steps in a vertical study: alignment, labels, evidence and screening. The server can read none of them.
+"""A site's steps in a vertical study: alignment and labels. The server can read neither.
 
-The label site sends `offer`, `assign` and `review`. Each other site replies with `answer`, `accept` and `evidence`.
+The label site sends `offer`, `assign` and `review`. Each other site replies with `answer` and `accept`.
 """
 
 import logging
@@ -9,20 +9,16 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from fedward.crypto import sums
 from fedward.crypto.alignment import BlindList
-from fedward.data.table import write_csv
 from fedward.errors import Refusal
-from fedward.files import dump_record, read_record, write_atomic
-from fedward.prediction import as_written, cautions, places, risks, with_evidence
+from fedward.files import dump_record, write_atomic
+from fedward.outcomes import follow_up
+from fedward.prediction import places
 from fedward.privacy.disclosures import ASSIGNED
 from fedward.privacy.noise import secure_generator
 from fedward.privacy.split import positions
 from fedward.samples import UNLABELLED, Samples
-from fedward.study.schema import FUSION, LABELS
-from fedward.training import fusion
-from fedward.training.evidence import decode, encode
-from fedward.training.trained import Model
+from fedward.study.schema import LABELS
 from fedward_client.bounds import within_bounds
 from fedward_client.gate import Gate
 from fedward_client.handlers.matching import (
@@ -31,12 +27,10 @@ from fedward_client.handlers.matching import (
     in_words,
     keys_differ,
     refuse_poor_matches,
-    write_gaps,
 )
 from fedward_client.policy import reviewed
 from fedward_client.run import SiteRun
 from fedward_client.storage.patient_files import read_list, write_frame, write_list
-from fedward_proto import codec
 from fedward_proto.payloads_pb2 import Request, Sealed
 
 log = logging.getLogger("fedward")
@@ -44,7 +38,7 @@ log = logging.getLogger("fedward")
 
 def offer(run: SiteRun, request: Request, gate: Gate) -> None:
     study = run.vertical(holding=LABELS)
-    patients = _wanted(run, request.screening)["patient_id"].unique().tolist()
+    patients = wanted_samples(run, request.screening)["patient_id"].unique().tolist()
     blinded = _blind_list(run, request.screening, LABELS, patients).offer()
     for block in study.modalities:
         for site in run.charter.sites_of(block):
@@ -60,7 +54,7 @@ def answer(run: SiteRun, request: Request, gate: Gate) -> None:
 
 def assign(run: SiteRun, request: Request, gate: Gate) -> None:
     study = run.vertical(holding=LABELS)
-    wanted, shared = _wanted(run, request.screening), shared_patients(run, request)
+    wanted, shared = wanted_samples(run, request.screening), shared_patients(run, request)
     for end in request.sealed:
         rows, table = assigned_to(end, wanted, shared), np.zeros(study.alignment.max_samples, ASSIGNED)
         table["position"] = -1
@@ -85,7 +79,7 @@ def accept(run: SiteRun, request: Request, gate: Gate) -> None:
         if withheld := len(assigned) - len(wanted):
             log.warning("%s: withheld %d sample(s), beyond this site's bounds.", study.name, withheld)
         samples = run.source.features(study, block, wanted)
-        run.keep(block, _with_places(samples, wanted), request.screening)
+        run.keep(block, with_places(samples, wanted), request.screening)
         write_frame(path.with_suffix(".parquet"), assigned)
         found = Match(
             len(samples), withheld, keys_differ(wanted, run.source.keys(study, block)), run.source.exported(block)
@@ -97,7 +91,7 @@ def accept(run: SiteRun, request: Request, gate: Gate) -> None:
 def review(run: SiteRun, request: Request, gate: Gate) -> None:
     """The label site sees how many samples each site can use. In training, only then is anything spent."""
     study = run.vertical(holding=LABELS)
-    wanted, shared = _wanted(run, request.screening), shared_patients(run, request)
+    wanted, shared = wanted_samples(run, request.screening), shared_patients(run, request)
     matches = []
     for end in request.sealed:
         rows, found = assigned_to(end, wanted, shared), Match.unpack(_from_site(run, request, "accept", end))
@@ -117,63 +111,14 @@ def review(run: SiteRun, request: Request, gate: Gate) -> None:
 def label(run: SiteRun, request: Request, _: Gate) -> None:
     by_slot = np.frombuffer(from_label_site(run, request, "review"), np.int8)
     samples = Samples.load(run.samples_file(request.block))
-    run.keep(request.block, replace(samples, label=by_slot[samples.keys["slot"]]))
+    samples = replace(samples, label=by_slot[samples.keys["slot"]])
+    if LABELS in run.approval.holds:  # follow-up never leaves the label site
+        own = wanted_samples(run, "").set_index("slot").loc[samples.keys["slot"]]
+        samples = replace(samples, follow_up=follow_up.of_labels(own))
+    run.keep(request.block, samples)
 
 
-def evidence(run: SiteRun, request: Request, gate: Gate) -> None:
-    study, path = run.vertical(holding=request.block), run.samples_file(request.block, request.screening)
-    samples, encoder = (
-        Samples.load(path),
-        _own_model(run).blocks[request.block] if request.screening else run.model(request),
-    )
-    request.weights = codec.pack(encoder.weights(), codec.WEIGHTS)  # the ledger knows a model by these
-    slots = np.zeros((study.alignment.max_samples, fusion.evidence_width(study)))
-    slots[samples.keys["slot"]] = fusion.evidence(encoder, samples)
-    if study.joint:
-        return gate.disclose(slots, exponent=sums.grid_for(fusion.LARGEST_LOGIT))
-    if path.with_suffix(".parquet").exists():
-        assigned = pd.read_parquet(path.with_suffix(".parquet"))
-    else:  # an earlier version aligned this run
-        assigned = samples.keys.assign(date=np.datetime64("NaT", "s"))
-    gate.disclose(encode(slots[assigned["slot"]]), about=assigned)
-
-
-def fuse(run: SiteRun, request: Request, _: Gate) -> None:
-    study = run.vertical(holding=LABELS)
-    if run.samples_file(FUSION, request.screening).exists() and not study.joint:
-        return
-    wanted, secret = _wanted(run, request.screening), run.keys("evidence", request.screening)[1]
-    shape = study.alignment.max_samples, fusion.sent_width(study)
-    if set(request.sums) != set(study.modalities) or any(s.length != np.prod(shape) for s in request.sums.values()):
-        raise Refusal("The evidence does not have the shape that the study gives it.")
-    slots = [sums.decrypt(codec.from_wire(request.sums[name]), secret).reshape(shape) for name in study.modalities]
-    sent = np.stack(slots, axis=1)[wanted["slot"]]
-    inputs = with_evidence(wanted, sent if study.joint else decode(sent[..., 0].astype(np.uint8)), {})
-    if request.screening:
-        model = _own_model(run)
-        prevalence = request.prevalence if request.HasField("prevalence") else None
-        if prevalence is not None and not 0 < prevalence < 1:
-            raise Refusal("A prevalence is between 0 and 1.")
-        path = run.results / "screenings" / f"{request.screening}.csv"
-        write_csv(risks(model, inputs.samples, prevalence=prevalence), path)
-        if len(inputs.unscored):
-            write_csv(as_written(model, inputs.unscored), path.with_suffix(".unscored.csv"))
-        for caution in cautions(model, prevalence):
-            log.warning("%s: %s", study.name, caution)
-        matches = read_record("matches", run.stage(request.screening) / MATCHES)["matches"]
-        write_gaps(path, model, wanted, shared_patients(run, request), sent[..., 0], matches)
-    else:
-        run.keep(FUSION, _with_places(inputs.samples, wanted))
-
-
-def _own_model(run: SiteRun) -> Model:
-    """A screening uses the site's copy of the model, never weights from the server."""
-    if not (run.results / "model" / "model.json").exists():
-        raise Refusal("This site has no finished model from that run.")
-    return Model.load(run.results / "model")
-
-
-def _wanted(run: SiteRun, screening: str) -> pd.DataFrame:
+def wanted_samples(run: SiteRun, screening: str) -> pd.DataFrame:
     """The label site's samples, each with its split and a random slot. They are fixed when they are first read."""
     study, path = run.vertical(holding=LABELS), run.wanted_file(screening)
     if not path.exists():
@@ -232,7 +177,7 @@ def _blind_list(run: SiteRun, screening: str, part: str, patients: list[str]) ->
     return read_list(path)
 
 
-def _with_places(samples: Samples, wanted: pd.DataFrame) -> Samples:
+def with_places(samples: Samples, wanted: pd.DataFrame) -> Samples:
     found = wanted.iloc[places(samples.keys, wanted)]
     return replace(samples, keys=samples.keys.assign(slot=found["slot"].to_numpy(), test=found["test"].to_numpy()))
 

@@ -113,4 +113,6 @@ def _agrees(drawn: pd.DataFrame, given: pd.DataFrame) -> bool:
 
 def _kind(study: Study) -> str:
     assert isinstance(study, VerticalStudy)
-    return json.dumps([study.labels.rule, study.labels.epsilon, study.labels.samples_per_patient, study.sample_key])
+    kind = [study.labels.rule, study.labels.epsilon, study.labels.samples_per_patient, study.sample_key]
+    # Labels by two horizons mostly agree, and are still different labels.
+    return json.dumps([*kind, study.horizons[-1], study.endpoint.event] if study.horizons else kind)

@@ -19,6 +19,7 @@ from fedward.files import dump_record, read_record, write_atomic
 from fedward.inputs.embedded import purge_cache
 from fedward.samples import Samples
 from fedward.study.mapping import Mapping
+from fedward_client.storage.clinic import CLINIC, FITTED
 from fedward_client.storage.draws import Draws
 from fedward_client.storage.folder import TRAINING, SiteFolder
 from fedward_client.storage.register import shortened
@@ -63,7 +64,10 @@ def in_exports(folder: SiteFolder) -> set[str]:
 
 
 def withdraw(folder: SiteFolder, patient_ids: Collection[str]) -> None:
-    """Keep these patients out of every later step, and delete their features, labels, evidence and risks."""
+    """Keep these patients out of every later step, and delete their features, labels, evidence and risks.
+
+    The clinic's model is fitted again without them before it is next used.
+    """
     for patient_id in patient_ids:
         purge_cache(folder.cache, patient_id)
     try:
@@ -84,8 +88,9 @@ def purge(folder: SiteFolder) -> None:
     """Delete what is stored about anyone on the withdrawal list. A site does this before it answers for a run."""
     if not (marks := folder.marks()):
         return
-    for path in folder.path.glob("work/**/*.samples"):
+    for path in [*folder.path.glob("work/**/*.samples"), *folder.path.glob(f"{CLINIC}/**/*.samples")]:
         if gone := folder.withdrawn((samples := Samples.load(path)).keys["patient_id"]):
+            path.with_suffix(FITTED).unlink(missing_ok=True)  # first, so that a crash cannot leave it behind
             samples.without(gone).save(path)
     for path in folder.path.glob("work/**/*.parquet"):
         if gone := folder.withdrawn((frame := pd.read_parquet(path))["patient_id"]):

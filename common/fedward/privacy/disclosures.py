@@ -17,6 +17,7 @@ ASSIGNED = np.dtype(
 # How many of them a site can use, how many it withholds, whether its sample keys differ, and the day of its export.
 MATCH = struct.Struct("<II?I")
 _POINT_BYTES = 32
+CLINIC_EVIDENCE = "clinic_evidence"
 
 
 def relays(study: Study) -> list[Relay]:
@@ -47,6 +48,14 @@ def disclosures(study: Study) -> list[Disclosure]:
     return [*_between_sites(study), exact] if isinstance(study, VerticalStudy) else [exact]
 
 
+def evidence_sums(study: VerticalStudy) -> dict[tuple[str, str], str]:
+    """By task and modality, the name under which the label site gets that encrypted sum."""
+    found = {("evidence", block): block for block in study.modalities}
+    if study.has_clinic_model:
+        found |= {(CLINIC_EVIDENCE, block): f"clinic/{block}" for block in study.modalities}
+    return found
+
+
 def _between_sites(study: VerticalStudy) -> list[Disclosure]:
     patients, samples = study.alignment.max_patients, study.alignment.max_samples
     ids = "Blinded ids, which show the two sites which patients they share"
@@ -66,19 +75,19 @@ def _between_sites(study: VerticalStudy) -> list[Disclosure]:
         "sample's date. The label site knows the encoders, so it learns the band of a one-column table's value, and of "
         "a wider input the band of one weighted sum for each model"
     )
+    clinic = (
+        "Evidence for the clinic's model, in training and in each screening: 8 more bits for a sample and modality, on "
+        "the same scale. They come from an encoder that the site fits on its training patients with no noise, so each "
+        "also depends a little on those patients. The encoder never leaves, and nothing public is computed from it. "
+        "The site keeps those patients' features, to fit it again after a withdrawal"
+    )
+    byte = partial(up, form="evidence", size=samples, one_model=True, key="evidence")
     return [
         down(task="offer", what=ids, size=_POINT_BYTES * patients, by_patient=False),
         up(task="answer", what=ids, size=2 * _POINT_BYTES * patients, by_patient=False),
         down(task="assign", name="sample keys and dates", what=keys, size=ASSIGNED.itemsize * samples),
         up(task="accept", name="a count of usable samples", what=usable, size=MATCH.size),
         down(task="review", name="randomised labels", what=labels, form="labels", size=samples),
-        up(
-            task="evidence",
-            name="evidence",
-            what=evidence,
-            form="evidence",
-            size=samples,
-            one_model=True,
-            key="evidence",
-        ),
+        byte(task="evidence", name="evidence", what=evidence),
+        *([byte(task=CLINIC_EVIDENCE, name="the clinic's evidence", what=clinic)] if study.has_clinic_model else []),
     ]

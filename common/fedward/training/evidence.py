@@ -32,5 +32,10 @@ def decode(codes: np.ndarray) -> np.ndarray:
     return _ROWS[codes]
 
 
+def coarse_quality(quality: np.ndarray) -> np.ndarray:
+    """Quality indicators as the label site gets them."""
+    return QUALITIES[_nearest(QUALITIES, quality)]
+
+
 def _nearest(levels: np.ndarray, values: np.ndarray) -> np.ndarray:
     return np.searchsorted((levels[1:] + levels[:-1]) / 2, values)

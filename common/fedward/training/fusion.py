@@ -23,6 +23,8 @@ LARGEST_LOGIT = 16.0
 _QUALITY_GAIN = 5.0
 _SCALE_GAIN = 4.0
 _CONTEXT_GAIN = 0.4
+# About three times as far from zero as noise can move a weight under the default `tolerated_noise`.
+_QUALITY_START = -0.4
 
 
 def evidence_width(study: VerticalStudy) -> int:
@@ -43,7 +45,15 @@ def evidence(encoder: Block, samples: Samples) -> np.ndarray:
     return np.where(np.isfinite(rows).all(axis=1, keepdims=True), rows.clip(-LARGEST_LOGIT, LARGEST_LOGIT), 0)
 
 
-class FusionAttention(Block):
+class Attention(Block):
+    """A fusion that can say how much it rests on each modality."""
+
+    def weights_by_modality(self, rows: np.ndarray) -> np.ndarray:
+        """[samples, modalities]. A missing modality gets 0, and the rest sum to 1."""
+        raise NotImplementedError
+
+
+class FusionAttention(Attention):
     """Each head weighs the modalities that are present. Untrained, it is the plain average of their logits."""
 
     def __init__(self, modalities: int, settings: Fusion) -> None:
@@ -56,8 +66,10 @@ class FusionAttention(Block):
         """Where training starts: the average, times the root of the number of modalities.
 
         Logits of independent modalities should be added, and those of identical ones averaged. This lies between,
-        and a small study's noise leaves it little chance to find its own scale.
+        and a small study's noise leaves it little chance to find its own scale. Nor could it learn what poor quality
+        means: from zero, noise turns its gates toward poor input as often as away. So they start against it.
         """
+        self.gate.weight.data[:, :QUALITY_INDICATORS] = _QUALITY_START
         return self.scaled((self.head.in_features - 1) ** 0.5)
 
     def scaled(self, factor: float) -> Self:

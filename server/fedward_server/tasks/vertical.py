@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 
 from fedward.errors import Refusal
+from fedward.privacy.disclosures import evidence_sums
 from fedward.study.schema import FUSION, VerticalStudy
 from fedward.training.fusion import sent_width
 from fedward_proto.payloads_pb2 import Reply, Request, Sealed
@@ -53,19 +54,20 @@ def send_evidence(
     screening: str = "",
     prevalence: float | None = None,
 ) -> None:
-    """Add each modality's encrypted evidence, and give the sums to the label site."""
+    """Add each modality's encrypted evidence for each model, and give the sums to the label site."""
     study, label_site = _study(federation), federation.charter.label_site.name
     check = partial(federation.check_key, use="evidence", screening=screening)
     key = federation.one(label_site, Request(task="evidence_key", screening=screening), check).key
-    asked = {
-        block: federation.ask(
-            sites[block],
-            Request(task="evidence", block=block, weights=weights.get(block), key=key, screening=screening),
-        )
-        for block in study.modalities
-    }
-    length = study.alignment.max_samples * sent_width(study)
-    totals = {block: federation.add(asked[block], length=length, need=len(sites[block]))[0] for block in asked}
+    length, names, totals = study.alignment.max_samples * sent_width(study), evidence_sums(study), {}
+    for task in dict.fromkeys(task for task, _ in names):
+        asked = {
+            block: federation.ask(
+                sites[block], Request(task=task, block=block, weights=weights.get(block), key=key, screening=screening)
+            )
+            for block in study.modalities
+        }
+        for block in asked:
+            totals[names[task, block]] = federation.add(asked[block], length=length, need=len(sites[block]))[0]
     federation.one(label_site, Request(task="fuse", sums=totals, screening=screening, prevalence=prevalence))
 
 
