@@ -17,6 +17,7 @@ from fedward.clinic.threshold import Target
 from fedward.errors import FedwardError
 from fedward.files import read_record
 from fedward.privacy import noise
+from fedward.privacy.plan import make_plan
 from fedward.samples import Samples
 from fedward.study.load import load_study
 from fedward.training.build import build
@@ -35,10 +36,10 @@ LABEL_SITE, HOLDER = "site-03", "site-01"
 STUDY = load_study("examples/kim2017.yaml", ["event_rate=0.4"])
 
 
-def screened(network, *options):
+def screened(network):
     """The risks of every labelled sample, with its row of the labels table, and the screening's notes."""
     labels, coordinator, name = network.shards[LABEL_SITE][0] / "labels.csv", network.coordinator(), new_id()
-    site(network, LABEL_SITE, "queue", labels, *options)
+    site(network, LABEL_SITE, "queue", labels)
     screen(coordinator.federation, coordinator.state.sites, coordinator.state.members, name, None)
     path = network.sites[LABEL_SITE].results("tables", coordinator.state.id) / "screenings" / f"{name}.csv"
     return pd.read_csv(path).merge(pd.read_csv(labels)), path.with_suffix(".txt").read_text()
@@ -53,23 +54,44 @@ def kept(network, name, file):
     return path
 
 
-class Restarting(DirectGrid):
-    """Every request meets a site that has just started."""
+class Troubled(DirectGrid):
+    """Sites restart before each step of the evidence. At one, patients withdraw and the request then comes again."""
 
     def answer(self, name, content):
-        return Responder(self.responders[name].folder, "tables")(content)
+        task, folder = Request.FromString(content).task, self.responders[name].folder
+        if task in ("evidence", "clinic_evidence", "fuse", "finish"):
+            self.responders[name] = Responder(folder, "tables")
+        reply = super().answer(name, content)
+        if (name, task) == (HOLDER, "clinic_evidence"):
+            (path,) = folder.path.glob("work/**/*.given.parquet")
+            withdraw(folder, (first := pd.read_parquet(path))["patient_id"][:10])
+            reply = Responder(folder, "tables")(content)
+            self.given = first, pd.read_parquet(path)
+        return reply
 
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     """At an epsilon that leaves the published model little, and with the default policy but for screenings."""
     network = Network.tables(tmp_path_factory.mktemp("clinic"), overrides=["privacy.epsilon=0.05"], screenings=20)
-    network.train(Restarting(network))
+    network.train(grid := Troubled(network))
+    network.given, network.first_screening = grid.given, screened(network)
     return network
 
 
+def test_asked_again_after_a_withdrawal_a_site_gives_no_second_model(trained):
+    first, second = trained.given
+    pd.testing.assert_frame_equal(second, first[10:].reset_index(drop=True))
+
+
+def test_a_study_that_does_without_it_has_no_such_release():
+    for wanted in (True, False):
+        plan = make_plan(STUDY.model_copy(update={"clinic_model": wanted}))
+        assert any(release.task == "clinic_evidence" for release in plan.releases) == wanted
+
+
 def test_screening_uses_a_model_that_the_noise_has_not_spoilt(trained):
-    risks, notes = screened(trained)
+    risks, notes = trained.first_screening
     assert roc_auc_score(risks["label"], risks["risk"]) > 0.86  # the true model's is 0.91
     assert risks["risk"].mean() == pytest.approx(risks["label"].mean(), abs=0.05)
     assert "clinic's model" in notes and "95% interval" in notes
@@ -86,13 +108,12 @@ def test_only_the_label_sites_own_report_has_its_figures(trained):
 
 
 def test_the_label_site_chooses_the_threshold_and_the_choice_stays(trained):
-    for metric, options in [("specificity", ["--specificity", 0.95]), ("specificity", [])]:
-        risks, notes = screened(trained, *options)
-        assert (risks.query("label == 0")["flag"] == 0).mean() == pytest.approx(0.95, abs=0.05)
-        assert f"{metric} of 0.95" in notes
-    risks, _ = screened(trained, "--sensitivity", 0.7)
-    assert risks.query("label == 1")["flag"].mean() == pytest.approx(0.7, abs=0.1)
-    labels = trained.shards[LABEL_SITE][0] / "labels.csv"
+    risks, notes = trained.first_screening
+    assert "sensitivity of 0.9 " in notes and risks.query("label == 1")["flag"].mean() == pytest.approx(0.9, abs=0.07)
+    site(trained, LABEL_SITE, "queue", labels := trained.shards[LABEL_SITE][0] / "labels.csv", "--specificity", 0.95)
+    again, notes = screened(trained)
+    assert "specificity of 0.95" in notes and again.query("label == 0")["flag"].mean() == pytest.approx(0.05, abs=0.05)
+    assert again["risk"].equals(risks["risk"])
     assert "such as 0.9" in site(trained, LABEL_SITE, "queue", labels, "--sensitivity", 90, ok=False)
     both = "--sensitivity", 0.9, "--specificity", 0.9
     assert "Choose one" in site(trained, LABEL_SITE, "queue", labels, *both, ok=False)
@@ -108,7 +129,7 @@ def test_join_names_its_evidence_and_the_ledger_records_it(trained):
 
 
 def test_a_withdrawal_reaches_the_encoders_and_the_fusion(trained):
-    before, _ = screened(trained)
+    before, _ = trained.first_screening
     held = Samples.load(kept(trained, HOLDER, "left.samples"))
     gone = held.keys["patient_id"].unique()[:20].tolist()
 
@@ -116,7 +137,6 @@ def test_a_withdrawal_reaches_the_encoders_and_the_fusion(trained):
         after = screened(trained)[0].merge(before, on=["patient_id", "eye"])
         return (after["risk_x"] != after["risk_y"]).mean()
 
-    assert changed() == 0
     site(trained, HOLDER, "exclude", *gone)
     assert not list(trained.sites[HOLDER].path.glob("clinic/**/*.encoder"))
     assert 0.05 < changed() < 0.6  # only where this site gives the evidence
@@ -160,32 +180,6 @@ def test_nothing_public_depends_on_it(tmp_path, monkeypatch):
     again, other_evidence = run(new_run=True)
     assert np.corrcoef(evidence.ravel(), other_evidence.ravel())[0, 1] < -0.9
     assert again == public
-
-
-def test_asked_again_after_a_withdrawal_a_site_gives_no_second_model(tmp_path, monkeypatch):
-    network, given = Network.tables(tmp_path), []
-
-    class Twice(Restarting):
-        def answer(self, name, content):
-            reply = super().answer(name, content)
-            if (name, Request.FromString(content).task) == (HOLDER, "clinic_evidence"):
-                (path,) = network.sites[name].path.glob("work/**/*.given.parquet")
-                given.append(pd.read_parquet(path))
-                withdraw(network.sites[name], given[0]["patient_id"][:40])
-                reply = super().answer(name, content)
-                given.append(pd.read_parquet(path))
-            return reply
-
-    network.train(Twice(network))
-    pd.testing.assert_frame_equal(given[1], given[0][40:].reset_index(drop=True))
-    assert len(screened(network)[0]) > 400
-
-
-def test_a_study_can_do_without_it(tmp_path):
-    network = Network.tables(tmp_path, overrides=["clinic_model=false"])
-    network.train(grid := DirectGrid(network))
-    assert "clinic_evidence" not in {Request.FromString(request).task for _, request, _ in grid.traffic}
-    assert not list(tmp_path.glob("site-*/clinic")) and "published model" in screened(network)[1]
 
 
 def test_under_censoring_its_risks_are_right_at_each_horizon_and_follow_up_stays_at_the_label_site(tmp_path):

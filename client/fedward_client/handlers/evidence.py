@@ -62,7 +62,7 @@ def fuse(run: SiteRun, request: Request, _: Gate) -> None:
     sent = _opened(run, request, wanted)
     rows = sent["evidence"] if study.joint else decode(sent["evidence"][..., 0].astype(np.uint8))
     published = both = with_evidence(wanted, rows, {})
-    if study.has_clinic_model:
+    if CLINIC_EVIDENCE in sent:
         shared = shared_patients(run, request)
         held = shared[shared["site"] == run.identity.name]
         own = [wanted["patient_id"].isin(held.loc[held["block"] == name, "patient_id"]) for name in study.modalities]
@@ -70,15 +70,15 @@ def fuse(run: SiteRun, request: Request, _: Gate) -> None:
         both = with_evidence(wanted, rows_of(refitted, rows, np.column_stack(own)), {})
     if request.screening:
         return _write_screening(run, request, both, wanted, sent["evidence"][..., 0])
-    if study.has_clinic_model:
+    if CLINIC_EVIDENCE in sent:
         clinic.keep_evidence(run, with_places(both.samples, wanted))
     run.keep(FUSION, with_places(published.samples, wanted))
 
 
 def _opened(run: SiteRun, request: Request, wanted: pd.DataFrame) -> dict[str, np.ndarray]:
-    """By task: what was sent about each wanted sample and modality."""
+    """By request: what was sent about each wanted sample and modality."""
     study, secret = run.vertical(holding=LABELS), run.keys("evidence", request.screening)[1]
-    shape, names = (study.alignment.max_samples, fusion.sent_width(study)), evidence_sums(study)
+    shape, names = (study.alignment.max_samples, fusion.sent_width(study)), evidence_sums(study, run.task)
     if set(request.sums) != set(names.values()) or any(s.length != np.prod(shape) for s in request.sums.values()):
         raise Refusal("The evidence does not have the shape that the study gives it.")
     found: dict[str, list[np.ndarray]] = {}

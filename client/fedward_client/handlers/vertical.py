@@ -19,6 +19,7 @@ from fedward.privacy.noise import secure_generator
 from fedward.privacy.split import positions
 from fedward.samples import UNLABELLED, Samples
 from fedward.study.schema import LABELS
+from fedward.study.task import TRAIN
 from fedward_client.bounds import within_bounds
 from fedward_client.gate import Gate
 from fedward_client.handlers.matching import (
@@ -102,6 +103,7 @@ def review(run: SiteRun, request: Request, gate: Gate) -> None:
     write_atomic(run.stage(request.screening) / MATCHES, dump_record("matches", {"matches": matches}), secret=True)
     if not request.screening:
         refuse_poor_matches(study, matches)
+    if not request.screening and run.task == TRAIN:
         for end in request.sealed:
             # Were a patient to train at the first of several sites, removing that record would change two sites' sums.
             rows = assigned_to(end, wanted, shared).query("not test and not several")

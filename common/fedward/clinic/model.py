@@ -61,6 +61,7 @@ class ClinicModel:
         published = self.published.last.logits(as_published(test)) + self.published.intercept
         attention = self.fusion.weights_by_modality(test.rows).sum(axis=0) / max(len(test), 1)
         found = {
+            "metric": "C-index" if self.study.horizons else "AUROC",
             "flags": self.flags,
             "threshold": self.threshold,
             "keeps_alone": self.fusion.keeps_alone,

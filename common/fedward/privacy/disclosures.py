@@ -8,6 +8,7 @@ import numpy as np
 from fedward.privacy.releases import Disclosure, Relay
 from fedward.study.modalities import MAX_SAMPLE_BYTES
 from fedward.study.schema import Study, VerticalStudy
+from fedward.study.task import TRAIN, Task
 from fedward.training.evidence import LOGITS, QUALITIES
 
 # One shared sample. `position` is its patient's place in the receiving site's blinded list, and -1 in padding.
@@ -48,10 +49,10 @@ def disclosures(study: Study) -> list[Disclosure]:
     return [*_between_sites(study), exact] if isinstance(study, VerticalStudy) else [exact]
 
 
-def evidence_sums(study: VerticalStudy) -> dict[tuple[str, str], str]:
-    """By task and modality, the name under which the label site gets that encrypted sum."""
+def evidence_sums(study: VerticalStudy, task: Task) -> dict[tuple[str, str], str]:
+    """By request and modality, the name under which the label site gets that encrypted sum."""
     found = {("evidence", block): block for block in study.modalities}
-    if study.has_clinic_model:
+    if study.has_clinic_model and task == TRAIN:
         found |= {(CLINIC_EVIDENCE, block): f"clinic/{block}" for block in study.modalities}
     return found
 

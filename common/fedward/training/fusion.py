@@ -87,7 +87,7 @@ class FusionAttention(Attention):
         x = torch.where(present, x[..., :EVIDENCE], 0)
         logit = x[..., 1:2]
         consensus = logit.sum(1, keepdim=True) / present.sum(1, keepdim=True).clamp(min=1)
-        which = torch.eye(x.shape[1], device=x.device).expand(len(x), -1, -1)
+        which = torch.eye(x.shape[1], device=x.device).expand(x.shape[0], -1, -1)
         context = torch.cat([which, (logit - consensus).abs().tanh()], dim=2)
         tokens = torch.cat([_QUALITY_GAIN * (1 - x[..., 2:]) ** 2, _CONTEXT_GAIN * context], dim=2)
         return self.gate(tokens)

@@ -7,6 +7,7 @@ from functools import partial
 from fedward.errors import Refusal
 from fedward.privacy.disclosures import evidence_sums
 from fedward.study.schema import FUSION, VerticalStudy
+from fedward.study.task import TRAIN, task_of
 from fedward.training.fusion import sent_width
 from fedward_proto.payloads_pb2 import Reply, Request, Sealed
 from fedward_server.federation import Federation, Take
@@ -40,7 +41,8 @@ def match(federation: Federation, sites: Sites, screening: str = "") -> Sequence
 
     assigned = from_label_site("assign", from_sites("answer", from_label_site("offer")))
     log.info("The sites are computing features.")
-    return from_label_site("review", from_sites("accept", assigned), answered=not screening)
+    labelled = not screening and task_of(federation.run_id) == TRAIN
+    return from_label_site("review", from_sites("accept", assigned), answered=labelled)
 
 
 def send_labels(federation: Federation, sealed: Sequence[Sealed]) -> None:
@@ -58,7 +60,8 @@ def send_evidence(
     study, label_site = _study(federation), federation.charter.label_site.name
     check = partial(federation.check_key, use="evidence", screening=screening)
     key = federation.one(label_site, Request(task="evidence_key", screening=screening), check).key
-    length, names, totals = study.alignment.max_samples * sent_width(study), evidence_sums(study), {}
+    length, totals = study.alignment.max_samples * sent_width(study), {}
+    names = evidence_sums(study, task_of(federation.run_id))
     for task in dict.fromkeys(task for task, _ in names):
         asked = {
             block: federation.ask(
