@@ -79,7 +79,7 @@ fedward-client init --dir north-again --name north --replaces north
 """
 VERTICAL = """
 fedward demo glaucoma --out .
-fedward-client queue --dir sites/site-03 ids.csv
+fedward-client queue --dir sites/site-03 ids.csv --sensitivity 0.95
 fedward-client run --dir sites/site-01 &
 fedward-client run --dir sites/site-02 &
 fedward-client run --dir sites/site-03 &

@@ -36,7 +36,7 @@ def accounts(folder: SiteFolder, *, with_log: bool = False) -> dict[str, Any]:
             }
             for run in own
         ]
-        models = sum(bool(ledger.recorded(run.id, EVIDENCE)) for run in own)
+        models = len({(run.id, pin.split(" from ")[0]) for run in own for pin in ledger.recorded(run.id, EVIDENCE)})
         datasets[name] = {
             "epsilon": bounded(ledger.spent(name)),
             "cap": bounded(cap),

@@ -214,10 +214,17 @@ def catch_up(
 
 
 @app.command()
-def queue(folder: Folder, ids: IdsArgument, study: StudyOption = None) -> None:
+def queue(
+    folder: Folder,
+    ids: IdsArgument,
+    study: StudyOption = None,
+    sensitivity: Annotated[float | None, typer.Option(help="Flag at this sensitivity. At first 0.9.")] = None,
+    specificity: Annotated[float | None, typer.Option(help="Flag at this specificity instead.")] = None,
+) -> None:
     """At the label site: name the patients for the next screening."""
     from fedward.inputs.modalities import read_queue
     from fedward.study.schema import LABELS, VerticalStudy
+    from fedward_client.storage.clinic import choose_target
     from fedward_client.storage.folder import SiteFolder
     from fedward_client.storage.patient_files import write_frame
 
@@ -232,6 +239,7 @@ def queue(folder: Folder, ids: IdsArgument, study: StudyOption = None) -> None:
             f"{ids} gives patient {several[0]} several dates. Sites answer at one date a patient: give all of a "
             "patient's rows the same one, or leave the column out."
         )
+    choose_target(site, chosen, sensitivity=sensitivity, specificity=specificity)
     write_frame(site.queue(chosen.name), frame)
     print(f"Queued {frame['patient_id'].nunique()} patient(s). The coordinator can now run `fedward-server screen`.")
 

@@ -248,14 +248,14 @@ class Gate:
 
     def _record_once(self, release: Disclosure) -> None:
         """A second answer after a withdrawal would show the withdrawn patient's own part of a sum."""
-        run, request = self._run, self._request
+        run, request, name = self._run, self._request, f"{release.name} from {self._request.block}"
         if release.form == "sum":
             samples = len(run.samples(request.block, test=False)) + len(run.samples(request.block, test=True))
             run.ledger.record_once(run.id, ledger.DISCLOSURE, release.name, f"{digest(request)} {samples}")
-        elif request.screening and f"evidence from {request.block}" not in run.ledger.recorded(run.id, ledger.EVIDENCE):
+        elif request.screening and name not in run.ledger.recorded(run.id, ledger.EVIDENCE):
             raise Refusal("This site screens only with a model that it gave evidence for.")
         else:
-            run.ledger.record_once(run.id, ledger.EVIDENCE, f"evidence from {request.block}", digest(request))
+            run.ledger.record_once(run.id, ledger.EVIDENCE, name, digest(request))
 
     def _relay(self) -> None:
         run, request, reply = self._run, self._request, self._reply

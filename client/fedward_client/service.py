@@ -15,7 +15,7 @@ from fedward.status.live import publish_status
 from fedward.study.task import DESCRIBE, TRAIN, VALIDATE, Task, task_of
 from fedward.training.device import backbones_on
 from fedward_client import gate, status
-from fedward_client.handlers import exact, runs, untrained, vertical
+from fedward_client.handlers import evidence, exact, runs, untrained, vertical
 from fedward_client.preflight import connect, explain
 from fedward_client.run import SiteRun
 from fedward_client.storage import history
@@ -36,8 +36,9 @@ HANDLERS: dict[str, gate.Handler] = {
     "accept": vertical.accept,
     "review": vertical.review,
     "label": vertical.label,
-    "evidence": vertical.evidence,
-    "fuse": vertical.fuse,
+    "evidence": evidence.evidence,
+    "clinic_evidence": evidence.clinic_evidence,
+    "fuse": evidence.fuse,
 }
 # The handlers of the tasks that train nothing. A vertical validation aligns and scores as training does.
 _UNTRAINED: dict[Task, dict[str, gate.Handler]] = {

@@ -21,6 +21,14 @@ def _study_1(fields: Fields) -> Fields:
     return fields
 
 
+def _study_2(fields: Fields) -> Fields:
+    """Sites that approved this study were not told of the clinic's model."""
+    with suppress(LookupError, TypeError):
+        if fields["study"]["kind"] == "vertical":
+            fields["study"]["clinic_model"] = False
+    return fields
+
+
 def _with_defaults(fields: Fields) -> Fields:
     """The keys that came later take their defaults."""
     return fields
@@ -32,7 +40,7 @@ def _key_1(_: Fields) -> Fields:
 
 
 def _model_2(fields: Fields) -> Fields:
-    return fields | {"coarse_evidence": False}
+    return _study_2(fields) | {"coarse_evidence": False}
 
 
 def _checkpoint_1(fields: Fields) -> Fields:
@@ -51,7 +59,7 @@ def _checkpoint_2(fields: Fields) -> Fields:
 
 # By kind of record: the step from version 1 to 2, and so on. A kind that is not here is at version 1.
 MIGRATIONS: dict[str, tuple[Callable[[Fields], Fields], ...]] = {
-    "charter": (_study_1, _with_defaults),
+    "charter": (_study_1, _study_2),
     "approval": (_with_defaults,),
     "key": (_key_1,),
     "model": (_study_1, _model_2),

@@ -19,7 +19,7 @@ from fedward.samples import Samples
 from fedward.study.mapping import Mapping
 from fedward.study.schema import VerticalStudy
 from fedward.training.evidence import decode, encode
-from fedward.training.fusion import FusionAttention, evidence, evidence_width
+from fedward.training.fusion import Attention, evidence, evidence_width
 from fedward.training.trained import NOT_CALIBRATED, NOT_PRIVATE, BaseRate, Model
 
 
@@ -55,7 +55,7 @@ def risks(model: Model, samples: Samples, *, prevalence: float | None = None) ->
     found = model.hazard.risks(logits + offset(model, prevalence))
     by_horizon = {f"risk_{days}": found[:, place] for place, days in enumerate(model.study.endpoint.horizons)}
     table = samples.keys.assign(**by_horizon, risk=found[:, -1], flag=flags.astype(int))
-    if isinstance(model.study, VerticalStudy) and isinstance(model.last, FusionAttention):
+    if isinstance(model.study, VerticalStudy) and isinstance(model.last, Attention):
         table[[f"attention_{name}" for name in model.study.modalities]] = model.last.weights_by_modality(samples.rows)
         table["modalities"] = _present(model, samples.rows[..., 0])
     elif model.study.kind == "horizontal" and model.study.modalities:

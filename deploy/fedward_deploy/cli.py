@@ -321,8 +321,9 @@ def _keep_inputs(inputs: list[Path | None], *outputs: Path | None) -> None:
 
 def _conclude(summary: dict[str, Any], out: Path) -> None:
     from fedward.reports.conclusion import conclusion
+    from fedward_deploy.clinic_model import where_to_look
 
-    print(conclusion(summary, out))
+    print(conclusion(summary, out), *where_to_look(out, summary["run"]), sep="\n")
 
 
 def main() -> None:

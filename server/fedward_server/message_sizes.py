@@ -28,7 +28,7 @@ def check_message_sizes(study: Study) -> None:
 def alignment_bytes(study: VerticalStudy) -> dict[str, int]:
     """The largest message that each setting sizes. The label site's hold a part for every other site."""
     ends = sum(part != LABELS for role in study.sites for part in role.holds)
-    slot = 2 + QUALITY_INDICATORS + study.fusion.feature_width if study.joint else 1
+    slot = 2 + QUALITY_INDICATORS + study.fusion.feature_width if study.joint else 1 + study.clinic_model
     evidence = len(study.modalities) * study.alignment.max_samples * slot * _VALUE_BYTES
     assignments = ends * (study.alignment.max_samples * ASSIGNED.itemsize + _SEAL_BYTES)
     return {

@@ -23,6 +23,7 @@ from fedward.training.build import build
 from fedward.training.deep_path import as_trained
 from fedward.training.trained import Model
 from fedward_client.gate import Gate
+from fedward_client.handlers import clinic
 from fedward_client.handlers.matching import MATCHES
 from fedward_client.policy import check_consent, draw_for, ledger_run, reviewed
 from fedward_client.run import SiteRun
@@ -100,6 +101,7 @@ def finish(run: SiteRun, request: Request, _: Gate) -> None:
             _report(run, model, request.summary)
             if run.approval.keep_scores:
                 _write_scores(run, model)
+            clinic.finish(run)
             run.ledger.finish(run.id)
     run.clear(request.screening)
 
@@ -124,6 +126,7 @@ def _report(run: SiteRun, model: Model, summary: str) -> None:
         }
         ledger = {"dataset": dataset} | {name: bounded(cost) for name, cost in costs.items()}
         details: dict[str, Any] = {"shared": shared, "closeness": closeness, "ledger": ledger, "matches": matches}
+        details["clinic"] = clinic.figures(run, model)
         write_site_report(run.results, model, run.identity.name, held, json.loads(summary), **details)
     except OSError:
         raise

@@ -7,7 +7,7 @@ from fedward.study.schema import Study
 
 # Any value of these keys, and of all keys below them, is private. What reads inputs and labels reads one patient.
 _ANY_VALUE = """
-    name title intended_use kind seed event_rate recalibrate sites subgroups ratios
+    name title intended_use kind seed event_rate recalibrate sites clinic_model subgroups ratios
     window columns time_axis index_visits features endpoint include modalities sample_key
     privacy.epsilon privacy.delta privacy.unit privacy.noise privacy.sites_per_patient privacy.samples_per_patient
     privacy.size_share privacy.calibration_share privacy.sigma privacy.site_samples

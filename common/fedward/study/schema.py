@@ -272,10 +272,16 @@ class VerticalStudy(Modalities, _Study):
     labels: Labels = Labels()
     alignment: Alignment = Alignment()
     fusion: Fusion = Fusion()
+    # Whether a run also makes the model that stays at the sites, which screenings then use.
+    clinic_model: bool = True
 
     @property
     def joint(self) -> bool:
         return self.fusion.mode == "joint"
+
+    @property
+    def has_clinic_model(self) -> bool:
+        return self.clinic_model and not self.joint
 
     def blocks(self) -> dict[str, Training]:
         return dict.fromkeys(self.modalities, self.training) | {FUSION: self.fusion.training}
