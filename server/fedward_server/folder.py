@@ -16,7 +16,7 @@ from fedward.enrolment.kit_signature import signed
 from fedward.errors import FedwardError
 from fedward.files import dump_record, file_digest, read_record, write_atomic
 from fedward.study.load import load_study
-from fedward.study.schema import MAX_SITES, Study, VerticalStudy
+from fedward.study.schema import MAX_SITES, Study
 from fedward.study.settings import Settings
 from fedward_server.message_sizes import check_message_sizes
 from fedward_server.roles import heirs_of, renamed, with_roles
@@ -262,7 +262,7 @@ class ServerFolder:
             raise FedwardError(f"The request of {request.member.name} holds no usable TLS key.") from None
 
     def _fetch_assets(self, study: Study) -> dict[str, str]:
-        if not isinstance(study, VerticalStudy):
+        if not study.modalities:
             return {}
         from fedward.inputs.assets import fetch_assets
 

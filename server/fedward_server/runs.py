@@ -114,20 +114,13 @@ def choose_run(
     if latest and _resumes(latest, options, charter, abandon=abandon):
         return _with_architecture(_not_overtaken(folder, study, latest), study)
     state = _new(folder, charter, TRAIN, rounds or study.training.rounds, options, abandon=abandon)
-    if given and not any(given.is_of(run) for run in runs):
+    if given:
         given.to_start_from(state, charter)
-    elif start_from:
-        source = _with_architecture(_finished(folder, study.name, given.model.run if given else start_from), study)
-        state.linear_only = bool(source.linear_only)
-        if given:
-            given.check_as_start(study)
-        for block in study.blocks():
-            if (
-                len(source.arrays.get(block, ()))
-                != build(as_trained(study, linear_only=state.linear_only), block).size()
-            ):
-                raise FedwardError(f"The model of run {source.id} does not have the shape of this study's.")
-            state.arrays[block] = source.arrays[block]
+        if not (source := next(filter(given.is_of, runs), None)):
+            given.as_import(state)
+    else:
+        source = _take_weights(state, study, _finished(folder, study.name, start_from)) if start_from else None
+    if source:
         state.earlier = [*source.earlier, source.mechanisms]
         state.earlier_shared_noise = source.summary["privacy"].get("noise") == "shared"
         state.lineage = [*source.lineage, ancestor(source.id, study.name, source.summary["privacy"])]
@@ -155,6 +148,15 @@ def choose_untrained(
             site for run in trained for site in run.summary["site_names"] if site in charter.roster
         ]
     return state
+
+
+def _take_weights(state: Checkpoint, study: Study, source: Checkpoint) -> Checkpoint:
+    state.linear_only = bool(_with_architecture(source, study).linear_only)
+    for block in study.blocks():
+        if len(source.arrays.get(block, ())) != build(as_trained(study, linear_only=state.linear_only), block).size():
+            raise FedwardError(f"The model of run {source.id} does not have the shape of this study's.")
+        state.arrays[block] = source.arrays[block]
+    return source
 
 
 def _is_folder(start_from: str, runs: list[Checkpoint]) -> bool:

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from fedward.privacy.queries import Public, Query
 from fedward.samples import Samples
@@ -102,6 +103,20 @@ class Description(Query):
         ]
         excluded = reason[:, None] == np.arange(len(self.reasons))
         return np.hstack([excluded, np.where(reason[:, None] < 0, np.hstack(own), 0)])
+
+    def example_samples(self, count: int, random: np.random.Generator) -> Samples:
+        """Made-up patients for an audit: excluded, typical, extreme and with missing values."""
+        values = random.choice([np.nan, 0, 1, -LIMIT, 1e6], (count, len(self.variables)))
+        reason = np.where(random.random(count) < 0.8, -1, random.integers(len(self.reasons), size=count))
+        ends = np.column_stack(
+            [random.integers(2 * max(self.days, default=1), size=count), random.choice([CENSORED, *self.ends], count)]
+        )
+        keys, label = (
+            pd.DataFrame({"patient_id": np.arange(count).astype(str)}),
+            random.integers(2, size=count, dtype=np.int8),
+        )
+        rows = np.column_stack([reason, values]).astype(np.float32)
+        return Samples(keys, rows, label, follow_up=ends.astype(np.float32) if self.days else None)
 
     def sums(self, total: np.ndarray, radius: float) -> Sums:
         """A sum of `rows`, with their weights taken out."""

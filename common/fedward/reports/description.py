@@ -19,6 +19,8 @@ PATIENTS, EVENTS, INCLUDED, IN_EXPORT = "patients", "outcome", "included", "in t
 WINSORISED = "winsorised_"
 
 _DRAWS = 4000
+# The percent of draws beyond each end of a 95% interval. It leaves a margin for the error in so many draws.
+_TAIL = 2.0
 # In deviations of the noise: from here on, values beyond the limit are taken to exist.
 _SURE = 3.5
 
@@ -159,8 +161,8 @@ def _interval(
     An estimate that the noise took past an end of its range is moved there, with its interval. Cutting the interval
     instead could leave a point, which would look certain.
     """
-    ends = np.percentile(np.where(usable, low, least), 2.5), np.percentile(np.where(usable, high, most), 97.5)
-    if usable.mean() < 0.975:
+    ends = np.percentile(np.where(usable, low, least), _TAIL), np.percentile(np.where(usable, high, most), 100 - _TAIL)
+    if 100 * usable.mean() < 100 - _TAIL:
         return {"value": None, "low": float(least), "high": float(most)}
     value = float(np.clip(middle[0], least, most))
     moved = value - middle[0]

@@ -16,6 +16,7 @@ from fedward.reports.centres import with_estimates
 from fedward.reports.conclusion import patients_in_words
 from fedward.reports.description import EVENTS, Row
 from fedward.reports.page import plot, render
+from fedward.reports.tables import write_tables
 from fedward.study.schema import Study
 
 
@@ -24,7 +25,8 @@ def write_description(folder: Path, study: Study, summary: dict[str, Any]) -> No
     origin = f"# {study.name}, with centres and scales from the noised sums of run {summary['run']}.\n"
     write_atomic(folder / "study.yaml", origin + yaml.safe_dump(fields, sort_keys=False, allow_unicode=True))
     write_csvs(folder, summary)
-    write_atomic(folder / "report.html", page_of(study, summary, changes=changes))
+    write_atomic(folder / "report.html", page := page_of(study, summary, changes=changes))
+    write_tables(folder, page, secret=False)
     write_atomic(folder / "summary.json", json.dumps(summary, indent=1, allow_nan=False))
 
 

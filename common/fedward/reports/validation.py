@@ -11,8 +11,11 @@ from matplotlib.axes import Axes
 from fedward.data.table import write_csv
 from fedward.files import write_atomic
 from fedward.privacy.statement import in_words
+from fedward.reports.exact import Results
 from fedward.reports.figures import headline
 from fedward.reports.page import COLOURS, plot, render
+from fedward.reports.summary import summarise
+from fedward.reports.tables import write_tables
 from fedward.samples import Samples
 from fedward.study.schema import Study
 from fedward.training.trained import Model
@@ -50,7 +53,8 @@ def write_validation(folder: Path, study: Study, summary: Figures) -> None:
     write_csv(
         pd.DataFrame(rows, columns=["site", "figure", "value", "low", "high"]).round(6), folder / "validation.csv"
     )
-    write_atomic(folder / "report.html", _page(study, summary))
+    write_atomic(folder / "report.html", page := _page(study, summary))
+    write_tables(folder, page, secret=False)
     write_atomic(folder / "summary.json", json.dumps(summary, indent=1, allow_nan=False))
 
 
@@ -58,11 +62,11 @@ def write_own_validation(
     folder: Path, study: Study, summary: Figures, site: str, own: tuple[Model, Samples] | None
 ) -> None:
     """A site with labels has the model's last block and its samples, and sets its exact figures beside the pooled."""
-    from fedward.reports.local import describe
-
     exact = {}
     if own and len(samples := own[1]):
-        exact = describe(own[0], samples.take(np.zeros(len(samples), bool)), samples)["test"]
+        model, nobody = own[0], samples.take(np.zeros(len(samples), bool))
+        results = Results.of(study, model.last, model.intercept, nobody, samples)
+        exact = summarise(study, results, model.threshold, model.baseline)["test"]
         exact["patients"] = samples.keys["patient_id"].nunique()
         exact["events"] = samples.keys["patient_id"][samples.label == 1].nunique()
     write_atomic(folder / "summary.json", json.dumps(summary, indent=1))

@@ -43,15 +43,19 @@ def outcome_differences(study: Study, trained: Study) -> list[str]:
     ]
 
 
-def scaling_differences(study: Study, trained: Study) -> list[str]:
-    """What would give a model's weights another meaning under `study`. The two have the same inputs."""
+def scaling_differences(study: Study, trained: Study, *, rescaled: bool = False) -> list[str]:
+    """What would give a model's weights another meaning under `study`. The two have the same inputs.
+
+    Weights that are `rescaled` input by input can follow other scales, and another order.
+    """
     mine, its = features_of(study), features_of(trained)
-    if list(mine) != list(its):
+    if list(mine) != list(its) and not rescaled:
         return [f"the model has its inputs in the order {', '.join(its)}"]
 
     def scaling(feature: Feature) -> dict[str, Any]:
-        keys = ("scale", "log", "offset", "indicate_missing", "window_mean")
-        return {key: getattr(feature, key) for key in keys} | {"levels": list(feature.levels)}
+        keys = ("log", "offset") if rescaled else ("log", "offset", "scale", "indicate_missing", "window_mean")
+        levels = sorted(feature.levels) if rescaled and feature.kind == "category" else list(feature.levels)
+        return {key: getattr(feature, key) for key in keys} | {"levels": levels}
 
     return [
         f"{name}.{key} is {value} in the model, and {scaling(mine[name])[key]} in the study"
