@@ -30,7 +30,7 @@ def check_model(study: str, task: str, folder: Path) -> None:
     from fedward_server.given_model import GivenModel
 
     given, chosen = GivenModel(folder), parse_study(json.loads(study), "The study")
-    (given.check_as_start if task == TRAIN else given.check_for_validation)(chosen)
+    (given.start_for if task == TRAIN else given.check_for_validation)(chosen)
 
 
 @app.command()
@@ -42,9 +42,9 @@ def publish(name: str, out: Path, task: str) -> None:
     server = ServerFolder(out / "server")
     (results,) = (path.parent for path in server.runs(name).glob("*/report.html") if task_of(path.parent.name) == task)
     if task != TRAIN:
-        for path in sorted(results.iterdir(), key=lambda path: path.name == "summary.json"):
+        for path in sorted(results.rglob("*"), key=lambda path: path.name == "summary.json"):
             if path.suffix in (".csv", ".html", ".json", ".yaml"):
-                write_atomic(out / path.name, path.read_bytes())
+                write_atomic(out / path.relative_to(results), path.read_bytes())
         return
     for path in filter(Path.is_file, (results / "model").rglob("*")):
         write_atomic(out / path.relative_to(results), path.read_bytes())
