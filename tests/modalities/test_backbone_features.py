@@ -20,7 +20,6 @@ from fedward.inputs.assets import fetch_assets
 from fedward.inputs.embedded import Backbone, purge_cache
 from fedward.inputs.kinds.image import enhance
 from fedward.inputs.modalities import read_labels, read_modality
-from fedward.inputs.word_vectors import clean
 from fedward.study.load import load_study
 from fedward.study.mapping import Mapping
 from fedward.study.modalities import Modalities
@@ -136,11 +135,12 @@ def test_an_empty_note_is_missing_and_junk_barely_moves_a_good_one(tmp_path, ass
     assert "patient c: the note is empty" in empty and "limit" in long
 
 
-def test_cleaning_keeps_negations_and_marks_their_clause():
-    assert clean("No notch in the rim. Thin, denies pain") == [
-        *[("no", False), ("notch", True), ("rim", True)],
-        *[("thin", False), ("no", False), ("pain", True)],
-    ]
+def test_a_negation_counts_alike_before_and_after_and_a_relatives_diagnosis_is_not_the_patients(tmp_path, assets):
+    notes = ["glaucoma", "no glaucoma", "glaucoma ruled out", "Glaucoma: no", "mother has glaucoma"]
+    write_notes(tmp_path, list(zip("abcde", notes, strict=True)))
+    own, before, after, answered, relatives = features("notes", tmp_path, assets).rows
+    assert own @ before < 0 and before == pytest.approx(after) and before == pytest.approx(answered)
+    assert abs(own @ relatives) < 0.3
 
 
 def test_own_word_vectors_weigh_rare_words_more_and_a_site_needs_no_source_file(tmp_path, own_cache):

@@ -3,12 +3,17 @@
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-from tokenizers import Tokenizer, models, pre_tokenizers
 
 from fedward.errors import FedwardError
+from fedward.inputs import context
+from fedward.inputs.context import Word
 from fedward.inputs.reference import apply_reference, fit_reference, unit
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
 
 MAX_VOCABULARY = 200_000
 _DOCUMENT_WORDS = 200
@@ -19,28 +24,38 @@ _STOP_WORDS = {"a", "an", "the", "and", "or", "of", "to", "in", "on", "at", "by"
 _OTHER_NEGATIONS = re.compile(r"\b(?:denies|denied|without|nil|negative for)\b|n['\u2019]t\b")
 
 
-def clean(note: str) -> list[tuple[str, bool]]:
-    """A note's words, each with whether it follows a negation in its clause. Negations are kept."""
+def clean(note: str, negation: str) -> list[Word]:
+    """A note's words, each with its context. Negations are kept."""
+    words = context.read(note) if negation == "context" else _negated_forward(note)
+    return [word for word in words if word.text not in _STOP_WORDS]
+
+
+def _negated_forward(note: str) -> list[Word]:
+    """A word is negated if it follows a negation in its clause."""
     from nltk.sentiment.util import mark_negation
     from nltk.tokenize import regexp_tokenize
 
     plain = _OTHER_NEGATIONS.sub(" no ", note.lower()).replace("\n", ".")
     words = mark_negation(regexp_tokenize(plain, r"[^\W_]+(?:\.\d+)?|[.:;!?]"))
-    marked = [(word.removesuffix(_NEGATED), word.endswith(_NEGATED)) for word in words]
-    return [(word, negated) for word, negated in marked if word[0].isalnum() and word not in _STOP_WORDS]
+    return [Word(word.removesuffix(_NEGATED), word.endswith(_NEGATED)) for word in words if word[0].isalnum()]
 
 
-def embed(note: str, tokenizer: Tokenizer, table: dict[str, np.ndarray], limit: int) -> np.ndarray:
-    """A negated word counts against its vector, so "no defect" and "defect" point apart."""
-    words = clean(note)[:limit]
-    found = tokenizer.encode([word for word, _ in words], is_pretokenized=True, add_special_tokens=False)
-    ids = np.array(found.ids[:limit], int)
-    signs = np.array([-1 if words[word or 0][1] else 1 for word in found.word_ids[:limit]], np.float32)
-    return unit((signs * table["idf"][ids]) @ table["vectors"][ids].astype(np.float32))
+def embed(words: list[Word], tokenizer: "Tokenizer", table: dict[str, np.ndarray], limit: int) -> np.ndarray:
+    """A negated word counts against its vector, so "no defect" and "defect" point apart.
+
+    A relative's words have their coordinates rotated by one place. That makes them unlike the patient's own, and a
+    model can still learn from a family history.
+    """
+    found = tokenizer.encode([word.text for word in words[:limit]], is_pretokenized=True, add_special_tokens=False)
+    ids, owners = np.array(found.ids[:limit], int), [words[at or 0] for at in found.word_ids[:limit]]
+    signs = np.array([-1 if word.negated else 1 for word in owners], np.float32)
+    vectors, relative = table["vectors"][ids].astype(np.float32), np.array([w.of_relative for w in owners], bool)
+    vectors[relative] = np.roll(vectors[relative], 1, axis=1)
+    return unit((signs * table["idf"][ids]) @ vectors)
 
 
 def from_encoder(
-    tokenizer: Tokenizer, encode: Callable[[list[list[int]]], np.ndarray], dimensions: int
+    tokenizer: "Tokenizer", encode: Callable[[list[list[int]]], np.ndarray], dimensions: int
 ) -> dict[str, np.ndarray]:
     """Each token's vector is what a sentence encoder makes of it alone, on the leading principal components."""
     vocabulary = [token for token, _ in sorted(tokenizer.get_vocab().items(), key=lambda entry: entry[1])]
@@ -56,8 +71,10 @@ def from_encoder(
     return {"vectors": vectors, "idf": idf}
 
 
-def from_word2vec(path: Path) -> tuple[Tokenizer, dict[str, np.ndarray]]:
+def from_word2vec(path: Path) -> tuple["Tokenizer", dict[str, np.ndarray]]:
     """A file in word2vec's text format, or in its binary format if it is named .bin or .bin.gz."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
     if not path.is_file():
         raise FedwardError(f"The word vector file {path} does not exist.")
     try:

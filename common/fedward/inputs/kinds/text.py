@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import numpy as np
 from pydantic import Field, model_validator
 from safetensors.numpy import load_file, save
-from tokenizers import Tokenizer
 
 from fedward.errors import FedwardError
 from fedward.inputs import word_vectors
@@ -21,6 +20,7 @@ from fedward.inputs.reference import unit
 
 if TYPE_CHECKING:
     import torch
+    from tokenizers import Tokenizer
 
 MAX_NOTE_CHARACTERS = 100_000
 MAX_SENTENCES = 200
@@ -43,6 +43,8 @@ class TextModality(EmbeddedModality):
     max_tokens: int = Field(200, ge=8, le=512)
     # A note with fewer words has lower quality.
     full_words: int = Field(25, ge=1)
+    # For word vectors. `forward` knows only a negation that comes before its words, and no relatives.
+    negation: Literal["context", "forward"] = "context"
 
     def columns(self) -> list[str]:
         return ["text"]
@@ -69,6 +71,8 @@ class TextBackbone(Backbone[TextModality]):
         return (TOKENIZER, CONFIG, WEIGHTS) if self.spec.encoder == "sentence" else (TOKENIZER, _VECTORS)
 
     def fetch(self) -> None:
+        from tokenizers import Tokenizer
+
         if self.spec.vectors:
             tokenizer, table = word_vectors.from_word2vec(Path(self.spec.vectors))
         else:
@@ -98,10 +102,14 @@ class TextBackbone(Backbone[TextModality]):
         return "note"
 
     def load(self) -> Encode:
+        from tokenizers import Tokenizer
+
         tokenizer = Tokenizer.from_file(str(self.path(TOKENIZER)))
         limit = self.spec.max_tokens
         if self.spec.encoder == "sentence":
-            model = self._model(self.path(CONFIG), self.path(WEIGHTS))
+            from fedward.training.device import backbone_device
+
+            model = self._model(self.path(CONFIG), self.path(WEIGHTS)).to(backbone_device())
             tokenizer.enable_truncation(limit)
         else:
             table = load_file(self.path(_VECTORS))
@@ -115,12 +123,13 @@ class TextBackbone(Backbone[TextModality]):
             if self.spec.encoder == "sentence":
                 vectors = _mean_of_sentences(notes, tokenizer, model)
             else:
-                vectors = np.stack([word_vectors.embed(note, tokenizer, table, limit) for note in notes])
+                cleaned = (word_vectors.clean(note, self.spec.negation) for note in notes)
+                vectors = np.stack([word_vectors.embed(words, tokenizer, table, limit) for words in cleaned])
             return np.hstack([vectors, [self._quality(note, tokenizer) for note in notes]])
 
         return encode
 
-    def _quality(self, note: str, tokenizer: Tokenizer) -> tuple[float, float]:
+    def _quality(self, note: str, tokenizer: "Tokenizer") -> tuple[float, float]:
         """How much of the note is in words of the vocabulary, and how long it is."""
         words = _WORD.findall(note.lower())
         pieces = tokenizer.encode_batch(words, add_special_tokens=False)
@@ -159,7 +168,7 @@ class TextReader(EmbeddedReader):
 SETTINGS, READER = TextModality, TextReader
 
 
-def _mean_of_sentences(notes: list[str], tokenizer: Tokenizer, model: "torch.nn.Module") -> np.ndarray:
+def _mean_of_sentences(notes: list[str], tokenizer: "Tokenizer", model: "torch.nn.Module") -> np.ndarray:
     """Sentences are encoded apart, so a negation stays with its finding and a long note is read to its end."""
     parts = [[part.strip() for part in _SENTENCE_END.split(note) if part.strip()][:MAX_SENTENCES] for note in notes]
     sentences = list(dict.fromkeys(sentence for note in parts for sentence in note))
@@ -179,5 +188,6 @@ def _embed(model: "torch.nn.Module", sequences: list[list[int]]) -> np.ndarray:
             alike = np.flatnonzero(lengths == length)
             order.append(alike)
             for batch in torch.tensor([sequences[at] for at in alike]).split(max(_TOKENS_A_BATCH // int(length), 1)):
-                vectors.append(model(input_ids=batch).last_hidden_state.mean(dim=1).numpy())
+                output = model(input_ids=batch.to(next(model.parameters()).device))
+                vectors.append(output.last_hidden_state.mean(dim=1).cpu().numpy())
     return np.concatenate(vectors)[np.argsort(np.concatenate(order))]
