@@ -21,15 +21,13 @@ _KIN = (
 )
 _WHOSE = "(?:(?:a|an|the|his|her|their|my|both|one|two|patient's) ){0,3}"
 _BE = "(?:(?:is|was|has|had|been|now|also|therefore|effectively|definitely) ){0,4}"
-# Before another word these look forward, as in "we ruled out glaucoma", unless that word only adds when or how.
-_EITHER_WAY = (
-    r"(?:ruled out|excluded|absent|denied)(?! (?!(?:on|in|by|at|and|but|or|as|after|with|from|since|for|so|then|today|"
-    r"yesterday|now|last|this|again|both|\w+ly)\b)[a-z])"
-)
+_SEEN = "seen|found|present|detected|noted|observed|identified|evident|visible|confirmed|reported|elicited|suspected"
+_EITHER_WAY = f"(?:ruled out|excluded|absent|denied|(?:could |can)?not (?:been |be )?(?:{_SEEN}))"
+_WHEN_OR_HOW = r"on|in|by|at|and|but|or|as|after|with|from|since|for|so|then|today|now|last|this|again|both|\w+ly"
+# Before another word some cues look forward, as in "we ruled out glaucoma", unless that word adds only when or how.
 _GONE = (
-    f"(?:{_EITHER_WAY}|negative(?! for)|neg(?! for)|unlikely|resolved|no longer present|"
-    "(?:could |can)?not (?:been |be )?(?:seen|found|present|detected|noted|observed|identified|evident|visible|confirmed|appreciated|"
-    "demonstrated|reported|elicited|suspected))"
+    rf"(?:{_EITHER_WAY}(?! (?!(?:{_WHEN_OR_HOW})\b)[a-z])|(?:is|was|been) {_EITHER_WAY}|"
+    "(?:negative|neg)(?! for)|unlikely|resolved|no longer present)"
 )
 # The first kind that fits at a place is taken.
 _CUES = {
@@ -47,10 +45,11 @@ _CUES = {
         r"\(-\)|(?<!\w)-ve\b(?! for)|-free\b|(?<=\w) (?:no|none|nil)(?= *(?:[.,;\n]|$))"
     ),
     "after_list": rf"\b(?:are|were|have been|all|both) (?:(?:all|both) )?{_GONE}\b",
-    "after": rf"(?:[:=?] *)?\b(?:{_BE}{_GONE}|{_BE}(?:is|was|been) (?:ruled out|excluded|absent|denied))\b",
+    "after": rf"(?:[:=?] *)?\b{_BE}{_GONE}\b",
     "before": (
         r"\b(?:no|not|never|none|nor|neither|nil|without|cannot|denies|denying|deny|denied|(?:negative|neg) for|"
-        r"free (?:of|from)|absence of|(?:rules|ruled) out|excludes|excluded|absent|fails? to|failed to)\b|n't\b|\bw/o\b|-ve for\b"
+        r"free (?:of|from)|absence of|(?:rules|ruled) out|excludes|excluded|absent|fails? to|failed to)\b|"
+        r"n't\b|\bw/o\b|-ve for\b"
     ),
     "relative_after": (
         rf"(?:\bin |[(:] *|\s- ){_WHOSE}(?:{_KIN}|family)\b(?= *(?:[).,;\n]|and\b|or\b|at\b|aged?\b|$))"
@@ -98,6 +97,6 @@ def read(note: str) -> list[Word]:
             words += [Word(text, negated and kind not in ("end", "turn"), of_relative) for text in own]
         if kind in ("answer", "after", "after_list", "end", "turn"):
             negated, of_relative, statement = False, of_relative and kind != "end", len(words)
-        if kind in ("comma", "colon") or statement == len(words):
+        if kind in ("comma", "colon", "relative_after") or statement == len(words):
             item = len(words)
     return words
