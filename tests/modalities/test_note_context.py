@@ -20,6 +20,7 @@ CASES = {
         *["No sign of glaucoma", "Glaucoma has been ruled out", "GLAUCOMA: NO", "Glaucoma? No.", "Glaucoma - none"],
         *["Glaucoma\tno", "Glaucoma (-)", "Glaucoma: negative", "Glaucoma: not present", "Doesn\u2019t have glaucoma"],
         *["Glaucoma, cataract and uveitis were excluded", "We ruled out glaucoma", "Denies: pain, glaucoma"],
+        "He has not noted glaucoma",
         *["Glaucoma could not be found", "Glaucoma:\nno", "Mother has diabetes; patient denies glaucoma"],
     ],
     RELATIVE: ["Her father had glaucoma", "Family history:\nglaucoma", "Glaucoma in both parents", "Glaucoma (sister)"],

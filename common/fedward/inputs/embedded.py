@@ -5,6 +5,7 @@ import hashlib
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
@@ -16,12 +17,17 @@ from fedward.errors import FedwardError
 from fedward.files import naming
 from fedward.inputs.reader import Features, Reader, Sample, Unusable
 from fedward.inputs.reference import apply_reference, unit
+from fedward.progress import track
 from fedward.study.modalities import QUALITY_INDICATORS, Modality
 
 # Raise this when the same input and settings come to give other numbers: it retires every cache.
-FEATURES_VERSION = 1
+FEATURES_VERSION = 2
 REFERENCE = "reference.safetensors"
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+
+class Ambiguous(Unusable):
+    """An input could be read in more than one way. Like such a cell, it is an error until the mapping says which."""
 
 
 class EmbeddedModality(Modality):
@@ -61,6 +67,8 @@ class Backbone(ABC, Generic[Spec]):
     batch: ClassVar[int]
     # Files of a reference folder that are examples.
     suffixes: ClassVar[tuple[str, ...]]
+    # The distributions that prepare an input. Another version of one may prepare it otherwise.
+    libraries: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, name: str, spec: Spec, assets: Path) -> None:
         self.name, self.spec, self.assets = name, spec, assets
@@ -94,7 +102,8 @@ class Backbone(ABC, Generic[Spec]):
         return output
 
     def fingerprint(self) -> bytes:
-        digest = hashlib.sha256(f"{FEATURES_VERSION}".encode())
+        """Of all that decides an input's output, beside the input itself."""
+        digest = hashlib.sha256(repr([FEATURES_VERSION, *map(version, self.libraries)]).encode())
         digest.update(self.spec.model_dump_json(exclude={"reference", "components", "whitening"}).encode())
         for file in self.files():
             with self._required(file).open("rb") as stream:
@@ -119,17 +128,26 @@ class EmbeddedReader(Reader, ABC):
     def content(self, row: int) -> bytes:
         """The input that a row holds or names. Raises Unusable."""
 
+    def with_assets(self, assets: Path) -> Backbone[Any]:
+        return self.backbone(self.name, self.spec, assets)
+
     def problems(self) -> dict[int, str]:
-        backbone, problems = self.backbone(self.name, self.spec, Path()), {}
-        for row in range(len(self.keys)):
+        backbone, problems = self.with_assets(Path()), {}
+        for row in track(range(len(self.keys)), f"Checking {self.name}"):
             try:
                 backbone.prepare(self.content(row))
             except Unusable as problem:
-                problems[row] = str(problem)
+                problems[row] = self._reason(row, problem)
         return problems
 
+    def _reason(self, row: int, problem: Unusable) -> str:
+        if isinstance(problem, Ambiguous):
+            where = f"{self.table.source}, row {self.table.frame.index[row]}"
+            raise FedwardError(f"{where}: {self.explain(row, str(problem))}.") from None
+        return str(problem)
+
     def features(self, groups: Sequence[np.ndarray], assets: Path, cache: Path | None) -> Features:
-        backbone, problems = self.backbone(self.name, self.spec, assets), dict[int, str]()
+        backbone, problems = self.with_assets(assets), dict[int, str]()
         rows = sorted({int(row) for group in groups for row in group})
         outputs = dict(self._outputs(backbone, rows, cache, problems))
         statistics = backbone.reference()
@@ -150,7 +168,7 @@ class EmbeddedReader(Reader, ABC):
         fingerprint, load = backbone.fingerprint(), functools.cache(backbone.load)
         patients = self.keys["patient_id"].to_numpy()
         waiting: list[tuple[int, Path | None, Any]] = []
-        for row in rows:
+        for row in track(rows, f"Features of {self.name}"):
             try:
                 content = self.content(row)
                 (name := hashlib.sha256(fingerprint)).update(content)
@@ -160,7 +178,7 @@ class EmbeddedReader(Reader, ABC):
                 else:
                     waiting.append((row, entry, backbone.prepare(content)))
             except Unusable as problem:
-                problems[row] = str(problem)
+                problems[row] = self._reason(row, problem)
             if waiting and (len(waiting) == backbone.batch or row == rows[-1]):
                 outputs = backbone.encode(load(), [prepared for _, _, prepared in waiting])
                 for (done, entry, _), output in zip(waiting, outputs, strict=True):

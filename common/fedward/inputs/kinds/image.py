@@ -1,5 +1,6 @@
 """Photographs: CLAHE, the pooled output of a pretrained network, and quality from focus and exposure."""
 
+import io
 import json
 import shutil
 from pathlib import Path
@@ -12,8 +13,9 @@ from fedward.errors import FedwardError
 from fedward.files import link_or_copy
 from fedward.inputs.backbones import CONFIG, WEIGHTS, fetch, load_weights, save_weights
 from fedward.inputs.embedded import Backbone, EmbeddedModality, EmbeddedReader, Encode
-from fedward.inputs.photographs import decode, locate, read_photograph
+from fedward.inputs.photographs import decode, decoding, is_dicom, locate, read_photograph
 from fedward.inputs.reader import Unusable
+from fedward.study.pictures import Pictures
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -21,6 +23,9 @@ if TYPE_CHECKING:
 
 # A photograph is recognised by its end, since its header may hold the patient's id.
 _TAIL_BYTES = 2**16
+# Sample keys that name an eye, by DICOM's code for it.
+_EYES = {"R": {"r", "od", "re", "right", "righteye"}, "L": {"l", "os", "le", "left", "lefteye"}}
+_SIDE_KEYS = {"eye", "side", "laterality"}
 
 
 class ImageModality(EmbeddedModality):
@@ -32,6 +37,8 @@ class ImageModality(EmbeddedModality):
     clahe: float = Field(2.0, ge=0, le=40)
     # The backbone's arithmetic. A CPU with no bfloat16 instructions uses float32 either way.
     precision: Literal["bfloat16", "float32"] = "bfloat16"
+    # The kinds of DICOM file that are read, as Modality codes, or None for any. These are photographs and "other".
+    scans: tuple[str, ...] | None = ("OP", "XC", "ES", "GM", "SM", "DMS", "SC", "OT")
 
     def columns(self) -> list[str]:
         return ["path"]
@@ -40,6 +47,14 @@ class ImageModality(EmbeddedModality):
 class ImageBackbone(Backbone[ImageModality]):
     batch = 8
     suffixes = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".dcm")
+    libraries = ("pillow", "pydicom", "imagecodecs")
+
+    def __init__(self, name: str, spec: ImageModality, assets: Path, pictures: Pictures | None = None) -> None:
+        super().__init__(name, spec, assets)
+        self.pictures = pictures or Pictures()
+
+    def fingerprint(self) -> bytes:
+        return super().fingerprint() + self.pictures.model_dump_json().encode()
 
     def files(self) -> tuple[str, ...]:
         return CONFIG, WEIGHTS
@@ -49,26 +64,36 @@ class ImageBackbone(Backbone[ImageModality]):
         save_weights(self._model(fetch(self.spec.backbone, WEIGHTS)), self.path(WEIGHTS))
 
     def prepare(self, content: bytes) -> np.ndarray:
-        return decode(content, self.spec.size)
+        return decode(content, self.spec.size, self.pictures)
 
     def blank(self) -> np.ndarray:
         return np.zeros((self.spec.size, self.spec.size, 3), np.uint8)
 
-    def load(self) -> Encode:
+    def network(self) -> "tuple[torch.nn.Module, torch.Tensor, torch.Tensor]":
+        """The frozen model, and the mean and spread of the pixels that it was trained on."""
         import torch
         from timm.models.vision_transformer import VisionTransformer
-        from torch.fx.experimental.optimization import fuse
 
         model, side = self._model(self.path(WEIGHTS)), self.spec.size
         if isinstance(model, VisionTransformer):  # its position embeddings are for one size
             model.set_input_size(img_size=(side, side))
-        elif any(isinstance(layer, torch.nn.BatchNorm2d) for layer in model.modules()):
-            model = fuse(model, inplace=True)
-        dtype = torch.bfloat16 if self.spec.precision == "bfloat16" and has_bfloat16() else torch.float32
-        model = model.to(dtype).to(memory_format=torch.channels_last)
         trained_on = json.loads(self.path(CONFIG).read_bytes())["pretrained_cfg"]
         # One value for each byte of a row of pixels, which is much faster to apply than one for each colour.
         mean, spread = (255 * torch.tensor(trained_on[key]).repeat(side, 1) for key in ("mean", "std"))
+        return model, mean, spread
+
+    def load(self) -> Encode:
+        import torch
+        from torch.fx.experimental.optimization import fuse
+
+        from fedward.training.device import backbone_device
+
+        (model, mean, spread), side, device = self.network(), self.spec.size, backbone_device()
+        if any(isinstance(layer, torch.nn.BatchNorm2d) for layer in model.modules()):
+            model = fuse(model, inplace=True)
+        quick = has_bfloat16() if device == "cpu" else torch.cuda.get_device_capability(device)[0] >= 8
+        dtype = torch.bfloat16 if self.spec.precision == "bfloat16" and quick else torch.float32
+        model = model.to(device, dtype).to(memory_format=torch.channels_last)
 
         def encode(pictures: list[np.ndarray]) -> np.ndarray:
             # Rounding depends on the batch's shape. With one shape, a picture's vector depends on that picture alone.
@@ -76,8 +101,9 @@ class ImageBackbone(Backbone[ImageModality]):
             for at, picture in enumerate(pictures):
                 pixels[at] = enhance(picture, self.spec.clahe)
             with torch.inference_mode():
-                vectors = model(torch.from_numpy(pixels).sub_(mean).div_(spread).to(dtype).permute(0, 3, 1, 2))
-            return np.hstack([vectors[: len(pictures)].float().numpy(), [quality(picture) for picture in pictures]])
+                scaled = torch.from_numpy(pixels).sub_(mean).div_(spread).to(device, dtype)
+                vectors = model(scaled.permute(0, 3, 1, 2))[: len(pictures)]
+            return np.hstack([vectors.float().cpu().numpy(), [quality(picture) for picture in pictures]])
 
         return encode
 
@@ -104,7 +130,38 @@ class ImageReader(EmbeddedReader):
         return locate(self.folder, self.paths[row])
 
     def content(self, row: int) -> bytes:
-        return read_photograph(self.file(row))
+        content = read_photograph(self.file(row))
+        if is_dicom(content):
+            with decoding():
+                self._check_tags(row, content)
+        return content
+
+    def _check_tags(self, row: int, content: bytes) -> None:
+        """A file that says nothing of its patient, eye or kind is taken at the table's word."""
+        from fedward.inputs import dicom
+
+        header = dicom.read(io.BytesIO(content), with_pixels=False)
+        named = [id_.casefold() for id_ in dicom.patient_ids(header, self.pictures)]
+        if named and self.keys["patient_id"].iat[row].casefold() not in named:
+            raise Unusable(
+                "the DICOM file names another patient. If the table's ids are pseudonyms, set "
+                "`pictures: {patient_tag: null}` in the mapping"
+            )
+        if (scan := dicom.scan(header)) and self.spec.scans is not None and scan not in self.spec.scans:
+            raise Unusable(f"the DICOM file is a scan of kind {scan[:16]!r}, which is not among the study's `scans`")
+        side, key = dicom.side(header), self.keys["sample"].iat[row]
+        if side and not key and str(self.sample_key).lower() in _SIDE_KEYS and side != "B":
+            raise Unusable(f"the DICOM file is of one side, and the table has no column '{self.sample_key}'")
+        written = self.table.frame[self.sample_key].iat[row] if key else ""  # before the mapping's codes
+        if side and (wanted := _eye(key) or _eye(written)) and wanted != side:
+            raise Unusable("the DICOM file is of both eyes" if side == "B" else "the DICOM file is of the other eye")
+
+    @property
+    def pictures(self) -> Pictures:
+        return self.table.mapping.pictures
+
+    def with_assets(self, assets: Path) -> ImageBackbone:
+        return ImageBackbone(self.name, self.spec, assets, self.pictures)
 
     def explain(self, row: int, reason: str) -> str:
         return f"{reason} ({self.paths[row]!r})"
@@ -132,6 +189,11 @@ class ImageReader(EmbeddedReader):
 
 
 SETTINGS, READER = ImageModality, ImageReader
+
+
+def _eye(key: str) -> str:
+    letters = "".join(filter(str.isalnum, key.lower()))
+    return next((side for side, keys in _EYES.items() if letters in keys), "")
 
 
 def has_bfloat16() -> bool:
