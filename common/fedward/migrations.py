@@ -22,10 +22,12 @@ def _study_1(fields: Fields) -> Fields:
 
 
 def _study_2(fields: Fields) -> Fields:
-    """Sites that approved this study were not told of the clinic's model."""
-    with suppress(LookupError, TypeError):
+    """Its sites were not told of the clinic's model. Notes and DICOM files are read as they were in training."""
+    with suppress(LookupError, TypeError, AttributeError):  # a damaged study gets its message when it is parsed
         if fields["study"]["kind"] == "vertical":
             fields["study"]["clinic_model"] = False
+            for modality in fields["study"]["modalities"].values():
+                modality |= {"text": {"negation": "forward"}, "image": {"scans": None}}.get(modality["kind"], {})
     return fields
 
 
