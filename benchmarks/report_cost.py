@@ -20,6 +20,7 @@ from fedward.reports import bootstrap
 from fedward.reports.metrics import Scores
 from fedward.study.mapping import Mapping
 from fedward.training.build import build
+from fedward.training.trained import Model
 from fedward_deploy import api
 
 
@@ -34,9 +35,7 @@ def main(folder):
     study, random = api.load_study("ms"), np.random.default_rng(0)
     block = build(study, "predictor")
     block.load(block.weights() + random.normal(0, 0.1, block.size()))  # about as far as noise moves the weights
-    model = api.Model(
-        study, {"predictor": block}, float(logit(0.2)), "run", statement(study, make_plan(study)), folder, {}
-    )
+    model = Model(study, {"predictor": block}, float(logit(0.2)), "run", statement(study, make_plan(study)), folder, {})
     for name, patients in {"site": 52, "study": 517, "large": 27_000}.items():
         diseases.synthesise("ms", folder / f"{name}.csv", patients=patients, seed=0)
 

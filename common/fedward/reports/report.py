@@ -40,7 +40,6 @@ def page_of(study: Study, summary: dict[str, Any], model: Model | None = None) -
     values = {
         "study": study,
         "vertical": study.kind == "vertical",
-        "validation": summary.get("task") == "validate",
         "unit": _unit(study),
         "tests": tests,
         "with_figures": [name for name, own in tests.items() if any(own.get(key) is not None for key in headlines)],

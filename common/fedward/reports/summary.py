@@ -11,6 +11,7 @@ from fedward.reports.tested import COUNTS, Tested
 from fedward.study.schema import Study
 from fedward.training.hazard import Hazard
 
+NONE_HELD_OUT = "no patient was held out for the test"
 NOT_FOLLOWED = "nobody was followed until this horizon"
 _BY_HORIZON = ("auroc", "brier", "event_rate", "mean_risk", "observed_expected", "calibration_slope", "note")
 
@@ -62,7 +63,9 @@ def _level(tested: Tested, offset: float = 0) -> Figures:
 def _figures(study: Study, tested: Tested, threshold: float, offset: float = 0) -> Figures:
     found = tested.figures(threshold, study.event_rate, offset)
     if found["auroc"] is None:
-        return found | ({"note": NOT_FOLLOWED} if tested.counts[1] and not tested.known.any() else {})
+        if not tested.known.any():
+            found["note"] = NOT_FOLLOWED if tested.counts[1] else NONE_HELD_OUT
+        return found
     found["calibration"] = tested.calibration(study.event_rate, offset)
     if tested.patient is None and tested.replicates.any() and study.kind == "horizontal":
         found |= {f"pooled_{key}": found.pop(key) for key in ("auroc", "auroc_interval") if key in found}
