@@ -54,8 +54,8 @@ def covered(test, truth, everyone):
     return found | {"tenths": np.mean((curve["low"] <= rates) & (rates <= curve["high"]))}
 
 
-def main(trials: int = 200, patients: int = 240) -> None:
-    table, random = {}, np.random.default_rng(0)
+def main(trials: int = 200, patients: int = 240, seed: int = 0) -> None:
+    table, random = {}, np.random.default_rng(seed)
     for name, case in CASES.items():
         study = parse_study(STUDY | {"endpoint": TIMED if case[2] else {"label": "y"}}, "the study")
         full = cohort(random, 200_000 // case[0], *case, followed=1e12)[0]

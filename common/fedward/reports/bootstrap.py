@@ -4,9 +4,19 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 from scipy import sparse
-from scipy.special import expit, logit
+from scipy.special import expit, logit, ndtr, stdtrit
 
-from fedward.reports.metrics import Scores, auroc, confusion, flagged, of_tallies, patients_by_outcome, tally, widened
+from fedward.reports.metrics import (
+    Scores,
+    auroc,
+    calibration_gaps,
+    confusion,
+    flagged,
+    of_tallies,
+    patients_by_outcome,
+    tally,
+    widened,
+)
 
 REPLICATES = 1000
 FEW = 200
@@ -32,8 +42,7 @@ def intervals(scores: Scores, patient: np.ndarray, threshold: float, *, few: boo
     level = _levels(scores, threshold)
     risk = np.bincount(level, expit(scores.logit)) / np.bincount(level)
     drawn = _resample(scores, level, len(risk), patient, FEW if few else REPLICATES, np.random.default_rng(0))
-    found = _percentiles(of_tallies(risk, counts, threshold) for counts in drawn)
-    return _widened(found, scores, patients_by_outcome(scores.label, patient), threshold)
+    return _of_replicates(risk, drawn, scores, patients_by_outcome(scores.label, patient), threshold)
 
 
 def band_replicates(scores: Scores, patient: np.ndarray, event_rate: float, seed: int) -> np.ndarray:
@@ -61,23 +70,26 @@ def pair_replicates(scores: Scores, patient: np.ndarray, seed: int) -> np.ndarra
 
 
 def pooled_intervals(
-    scores: Scores,
-    replicates: np.ndarray,
-    event_rate: float,
-    threshold: float,
-    patients: np.ndarray | None = None,
-    weights: np.ndarray | float = 1.0,
+    scores: Scores, replicates: np.ndarray, event_rate: float, threshold: float, patients: np.ndarray | None = None
 ) -> Intervals:
-    """Each band's count comes from the sites' replicates. Within a band, samples are reweighted one by one.
+    """Each band's count comes from the sites' replicates. Within a band, scores are reweighted one by one.
 
-    `patients` is by outcome, and so are `weights`: what one sample typically weighs under censoring.
+    They vary as much as their band does, which holds the effect of repeated samples and of censoring weights.
     """
     risk, counts = tally(scores)
     band = _band(risk, event_rate)
-    drawn = np.random.default_rng(0).gamma(counts / np.reshape(weights, (-1, 1)), size=(len(replicates), *counts.shape))
+    dispersion = np.maximum(replicates.var(axis=0) / np.maximum(replicates.mean(axis=0), 1e-12), 1)
+    drawn = np.random.default_rng(0).gamma(counts / dispersion[:, band], size=(len(replicates), *counts.shape))
     scale = replicates / np.maximum(drawn @ np.eye(BANDS)[band], 1e-300)
-    found = _percentiles([of_tallies(risk, drawn * scale[..., band], threshold)])
-    return _widened(found, scores, counts.sum(axis=1) if patients is None else patients, threshold)
+    patients = counts.sum(axis=1) if patients is None else patients
+    return _of_replicates(risk, [drawn * scale[..., band]], scores, patients, threshold)
+
+
+def percentiles(values: np.ndarray, rarer: float) -> list[float]:
+    """Expanded for the few patients with the `rarer` outcome, as a t interval is (Hesterberg 2015)."""
+    rarer = max(rarer, 2)
+    tail = ndtr(stdtrit(rarer - 1, 0.025) * np.sqrt(rarer / (rarer - 1)))
+    return np.quantile(values, [tail, 1 - tail], method="weibull").tolist()
 
 
 def design_effect(replicates: np.ndarray) -> float:
@@ -94,10 +106,24 @@ def _pairs(counts: np.ndarray) -> np.ndarray:
     return np.stack([np.nan_to_num(2 * auroc(counts) - 1) * pairs, pairs], axis=-1)
 
 
-def _widened(found: Intervals, scores: Scores, patients: np.ndarray, threshold: float) -> Intervals:
+def _of_replicates(
+    levels: np.ndarray, drawn: Iterable[np.ndarray], scores: Scores, patients: np.ndarray, threshold: float
+) -> Intervals:
+    """From batches of tallies at the risks in `levels`. A metric that is undefined in over 5% of them gets none."""
     risk, counts = tally(scores)
+    gaps, values = calibration_gaps(risk, counts), of_tallies(risk, counts, threshold)
+    parts, drifts, found = [], [], {}
+    for batch in drawn:
+        parts.append(of_tallies(levels, batch, threshold))
+        drifts.append(np.abs(calibration_gaps(levels, batch) - gaps).sum(-1))
+    for name in values:
+        own = np.concatenate([part[name] for part in parts])
+        if np.isfinite(own).mean() >= 0.95:
+            found[name] = percentiles(own[np.isfinite(own)], patients.min())
+    if "ece" in found:  # sampling inflates it, by at most the sum of the errors in its gaps
+        found["ece"][0] = max(float(values["ece"] - np.nanquantile(np.concatenate(drifts), 0.95)), 0.0)
     in_patients = counts * (patients / np.maximum(counts.sum(axis=1), 1))[:, None]
-    return widened(found, of_tallies(risk, counts, threshold), confusion(in_patients, flagged(risk, threshold)))
+    return widened(found, values, confusion(in_patients, flagged(risk, threshold)))
 
 
 def _units(patient: np.ndarray) -> np.ndarray:
@@ -126,13 +152,3 @@ def _resample(
     batch = max(1, _DRAWS_AT_ONCE // units)
     for start in range(0, replicates, batch):
         yield (random.poisson(1, (min(batch, replicates - start), units)) @ own).reshape(-1, 2, levels)
-
-
-def _percentiles(batches: Iterable[dict[str, np.ndarray]]) -> Intervals:
-    """A metric gets no interval if more than a twentieth of the replicates leave it undefined."""
-    parts, found = list(batches), {}
-    for name in parts[0]:
-        values = np.concatenate([part[name] for part in parts])
-        if np.isfinite(values).mean() >= 0.95:
-            found[name] = np.quantile(values[np.isfinite(values)], [0.025, 0.975]).tolist()
-    return found

@@ -76,8 +76,7 @@ def of_tallies(risk: np.ndarray, counts: np.ndarray, threshold: float) -> dict[s
     """Each metric for each tally of `counts`, [..., 2, risks]. NaN where it is not defined."""
     without, events, total = counts[..., 0, :], counts[..., 1, :], counts.sum(axis=(-2, -1))
     false, true = _at_or_above(counts)
-    band = np.minimum(risk * _CALIBRATION_BINS, _CALIBRATION_BINS - 1).astype(int)
-    _, predicted, observed = _by_group(risk, counts, band)
+    predicted, observed = counts.sum(-2) @ risk, events.sum(-1)
     # Of the samples at each risk, the part that can be flagged before a tenth of those without the event are.
     reached = ((0.1 * false[..., :1] - (false - without) + 1e-9) / np.maximum(without, 1e-12)).clip(0, 1)
     return {
@@ -86,12 +85,19 @@ def of_tallies(risk: np.ndarray, counts: np.ndarray, threshold: float) -> dict[s
         "sensitivity_at_90": _ratio((events * reached).sum(-1), events.sum(-1)),
         **of_confusion(**confusion(counts, flagged(risk, threshold))),
         "brier": _ratio(without @ risk**2 + events @ (1 - risk) ** 2, total),
-        "event_rate": _ratio(observed.sum(-1), total),
-        "mean_risk": _ratio(predicted.sum(-1), total),
-        "observed_expected": _ratio(observed.sum(-1), predicted.sum(-1)),
+        "event_rate": _ratio(observed, total),
+        "mean_risk": _ratio(predicted, total),
+        "observed_expected": _ratio(observed, predicted),
         "calibration_slope": _slope(risk, counts),
-        "ece": _ratio(np.abs(predicted - observed).sum(-1), total),
+        "ece": np.abs(calibration_gaps(risk, counts)).sum(-1),
     }
+
+
+def calibration_gaps(risk: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Expected less observed events in each tenth of the range of risk, over all samples."""
+    band = np.minimum(risk * _CALIBRATION_BINS, _CALIBRATION_BINS - 1).astype(int)
+    total, predicted, observed = _by_group(risk, counts, band)
+    return _ratio(predicted - observed, total.sum(-1, keepdims=True))
 
 
 def auroc(counts: np.ndarray) -> np.ndarray:

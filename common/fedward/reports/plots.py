@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from fedward.reports.page import COLOURS, plot
+from fedward.reports.validation import forest_plot
 
 DENSITY_EDGES = np.linspace(-4.125, 4.125, 34)
 _OUTCOMES = ("No event", "Event")
@@ -37,6 +38,8 @@ def plots_of(summary: dict[str, Any], tests: dict[str, dict[str, Any]]) -> dict[
         found["densities"] = plot(_densities, rows, size=(_WIDE, 1.1 + 0.5 * len(rows)), fit=False)
     if sites := [site for site in summary.get("by_site", ()) if site["auroc"] is not None]:
         found["by_site"] = plot(_by_site, sites, test["auroc"], size=(_WIDE, 1 + 0.25 * len(sites)))
+    if summary.get("test_by_site"):
+        found["forest"] = forest_plot(summary | {"test": tests.get("private", test)})
     return found
 
 

@@ -91,8 +91,8 @@ class Tested:
         if self.patient is not None:
             return found | bootstrap.intervals(scores, self.patient, threshold, few=few)
         if self.replicates.any() and self.counts[0] >= bootstrap.FEWEST_PATIENTS:
-            weights, centre = self.totals[1] / self.totals[0], expit(logit(event_rate) + offset)
-            found |= bootstrap.pooled_intervals(scores, self.replicates, centre, threshold, patients, weights)
+            centre = expit(logit(event_rate) + offset)
+            found |= bootstrap.pooled_intervals(scores, self.replicates, centre, threshold, patients)
         return found
 
     def calibration(self, event_rate: float, offset: float = 0) -> dict[str, list[float]]:
@@ -109,7 +109,8 @@ class Tested:
         auroc, *drawn = (0.5 + lead / pairs / 2).clip(0, 1).tolist()
         if self.counts[0] < bootstrap.FEWEST_PATIENTS or len(drawn) < 0.95 * bootstrap.FEW:
             return {"auroc": auroc}
-        interval = metrics.at_least_exact(np.quantile(drawn, [0.025, 0.975]).tolist(), auroc, float(self.rarer[1]))
+        rarer = float(self.rarer[1])
+        interval = metrics.at_least_exact(bootstrap.percentiles(np.array(drawn), rarer), auroc, rarer)
         return {"auroc": auroc, "auroc_interval": interval}
 
 
