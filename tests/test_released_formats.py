@@ -14,6 +14,7 @@ from fedward.errors import FedwardError
 from fedward.files import dump_record, parse_record
 from fedward.inputs.modalities import read_queue
 from fedward.migrations import MIGRATIONS
+from fedward.reports.report import page_of
 from fedward.study.mapping import Mapping
 from fedward_client.storage.folder import SiteFolder
 from fedward_client.storage.patient_files import write_frame
@@ -83,6 +84,14 @@ def test_a_released_model_gives_the_same_risks(stored, kind):
         found = api.predict(api.load_model(stored / kind / folder), stored / kind / DATA[kind]).risks
         found = found.drop(columns="modalities", errors="ignore")
         pd.testing.assert_frame_equal(found, pd.read_parquet(stored / kind / "risks.parquet"), atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", DATA)
+def test_a_released_summary_still_makes_a_report(stored, kind):
+    folder = stored / kind / "server/runs" / kind / json.loads((stored / kind / "stored.json").read_text())["run"]
+    model, found = api.load_model(folder), summary(folder)
+    assert f"{found['test']['auroc']:.3f}" in page_of(model.study, found, model)
+    assert "Exact test results" not in page_of(model.study, found | {"test": found["noised_test"]}, model)
 
 
 @pytest.mark.parametrize("kind", DATA)
