@@ -43,7 +43,8 @@ from padded_model import peer_model
 PATIENTS = {"small": 517, "large": 2068}
 TURNS = {"small": 2, "large": 1}
 SUPERLINK_ROUNDS = 3
-SETTINGS = ["model.deep_patients=0"]  # the whole deep model is trained, however few the patients
+# The whole deep model is trained, however few the patients, and both sides keep one clip.
+SETTINGS = ["model.deep_patients=0", "training.clip=0.5"]
 BIN = Path(sys.executable).parent
 
 APP = """

@@ -191,6 +191,27 @@ def test_proxiwganp_fills_the_minority_ratio_and_tau_keeps_it_near_real_windows(
     assert distance["1"] < distance["null"]
 
 
+def test_synthetic_samples_have_a_real_events_follow_up(windows):
+    study = load_study("ms-paper", SMALL_PAPER)
+    timed = replace(windows, follow_up=np.float32([np.arange(60), windows.label]).T)
+    flat = replace(timed, rows=windows.inputs()[:, -1], window=None)
+    for more in (proxiwganp.augmented(timed, study.augmentation, study.model), smotetomek.resampled(flat)):
+        made = more.keys["patient_id"].str.startswith("\0").to_numpy()
+        source = more.follow_up[:, 0].astype(int)
+        assert made.any() and windows.label[source[made]].all() and np.array_equal(more.follow_up[:, 1], more.label)
+        assert np.array_equal(more.inputs()[~made], (flat if more.window is None else timed).inputs()[source[~made]])
+
+
+def test_ms_paper_takes_none_of_the_default_presets_method():
+    study = load_study("ms-paper")
+    plain = [f"features.{name}.{key}" for name in study.features for key in ("expect=null", "window_mean=true")]
+    assert np.array_equal(*(build(s, "predictor").weights() for s in (study, load_study("ms-paper", plain))))
+    assert (study.window, study.split.by, study.split.validation, study.split.test) == (12, "time", 0.1, 0.2)
+    assert study.training.pgd.model_dump() == {"steps": 8, "radius": 0.1, "step_size": 0.01, "weight": 0.3}
+    assert (study.training.clip, study.training.learning_rate, study.training.schedule) == (1, 0.001, "constant")
+    assert (study.privacy.noise, make_plan(study)["training/predictor"].noise) == ("local", 0.5)
+
+
 def test_the_gans_losses_and_gradients_equal_those_on_padded_windows(windows, monkeypatch):
     study, rows = load_study("ms-paper", SMALL_MS), torch.arange(5, 45)
     x, y = torch.tensor(windows.inputs()), torch.tensor(windows.label)
@@ -237,6 +258,12 @@ def test_youdens_threshold_agrees_with_scikit_learn():
     false_rate, true_rate, cuts = roc_curve(label, 1 / (1 + np.exp(-logits)))
     assert found == pytest.approx(cuts[np.argmax(true_rate - false_rate)], abs=1 / 2048)
     assert youden.threshold(np.zeros(youden.LENGTH)) is None
+
+
+def test_youdens_histogram_does_not_count_the_censored_as_free_of_the_event():
+    follow_up = np.float32([[1, 0]] * 20 + [[5, 1]] * 10 + [[20, 0]] * 10)
+    samples = Samples(pd.DataFrame(), np.zeros(40), np.int8(follow_up[:, 1]), follow_up=follow_up)
+    assert youden.histogram(samples, np.arange(40) / 10, [10]).reshape(2, -1).sum(axis=1).tolist() == [20, 20]
 
 
 def test_smotetomek_balances_and_keeps_real_samples_with_their_keys(monkeypatch):

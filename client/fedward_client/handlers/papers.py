@@ -54,7 +54,8 @@ def train(run: SiteRun, request: Request, gate: Gate) -> None:
 
 def validation(run: SiteRun, request: Request, gate: Gate) -> None:
     samples = run.samples(request.block, test=False, validation=True)
-    gate.disclose(youden.histogram(samples, run.model(request).logits(samples) + request.intercept))
+    logits = run.model(request).logits(samples) + request.intercept
+    gate.disclose(youden.histogram(samples, logits, run.study.horizons))
 
 
 def fused_logits(run: SiteRun, request: Request, gate: Gate) -> None:

@@ -1,5 +1,6 @@
 """Models with no privacy and no federation, to set beside a federated one. Their settings are fixed in advance."""
 
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,14 +14,22 @@ from sklearn.model_selection import StratifiedGroupKFold
 from sklearn.neural_network import MLPClassifier
 
 from fedward.errors import FedwardError
-from fedward.inputs.modalities import read_labels, read_modality
+from fedward.inputs.joined import places, read_each
+from fedward.inputs.modalities import KEYS, read_labels
 from fedward.inputs.visits.windows import read_windows
+from fedward.outcomes import follow_up
+from fedward.papers.comparisons import weighted
 from fedward.papers.experiment import Method
-from fedward.prediction import places
+from fedward.samples import Samples
 from fedward.study.mapping import Mapping
 from fedward.study.schema import PREDICTOR, Study, VerticalStudy
+from fedward.training import ridge
+from fedward.training.hazard import Hazard
 
 _FOLDS = 5
+_INVERSE_PENALTIES = np.logspace(-3, 2, 6)
+
+log = logging.getLogger("fedward")
 
 
 def flat_features(
@@ -30,33 +39,64 @@ def flat_features(
 
     A window becomes its last visit and its mean, and a signal its mean and spread. `folder` holds assets and a cache.
     """
-    if not isinstance(study, VerticalStudy):
+    if not isinstance(study, VerticalStudy) and study.features:
         samples = read_windows(study, data, mapping).samples
         dense = samples.inputs()
-        return samples.keys, {PREDICTOR: np.hstack([dense[:, -1, :-1], _mean(dense[..., :-1], dense[..., -1:])])}
+        means = [_mean(dense[..., :-1], dense[..., -1:])] if study.window > 1 else []
+        return samples.keys, {PREDICTOR: np.hstack([dense[:, -1, :-1], *means])}
     from fedward.inputs.assets import fetch_assets
 
-    (folder / "assets").mkdir(parents=True, exist_ok=True)
     fetch_assets(study, folder / "assets")
     wanted, parts = read_labels(study, data, mapping).frame, {}
-    for name in study.modalities:
-        samples, _ = read_modality(study, name, data, mapping).samples(wanted, folder / "assets", folder / "cache")
+    for name, samples in read_each(study, wanted, data, mapping, folder / "assets", folder / "cache")[0].items():
         rows = samples.rows
         if rows.ndim == 3:
             mean = _mean(rows[..., :-1], rows[..., -1:])
             rows = np.hstack([mean, _mean(np.abs(rows[..., :-1] - mean[:, None]), rows[..., -1:])])
         parts[name] = np.full((len(wanted), rows.shape[1]), np.nan)
         parts[name][places(samples.keys, wanted)] = rows
-    return wanted[["patient_id", "sample"]], parts
+    return wanted[KEYS], parts
 
 
-def fit_and_score(method: Method, x: np.ndarray, train: pd.DataFrame, test: pd.DataFrame, seed: int) -> np.ndarray:
-    """Logits for `test`. Each frame has `row`, a place in `x`. Data with one outcome gives its rate to everyone."""
-    x, y = np.nan_to_num(x), train["label"].to_numpy()
-    if len(set(y)) < 2:
-        return np.full(len(test), logit((y.sum() + 0.5) / (len(y) + 1)))
-    model = _model(method, train, seed).fit(x[train["row"]], y)
+def fit_and_score(
+    study: Study, method: Method, x: np.ndarray, train: pd.DataFrame, test: pd.DataFrame, seed: int
+) -> np.ndarray:
+    """Logits for `test`. Each frame has `row`, a place in `x`. Data with one outcome gives its rate to everyone.
+
+    For time to event, logistic regression is the hazard model that a federated run trains. The other methods classify
+    the event by the last horizon, with inverse probability of censoring weights.
+    """
+    x = np.nan_to_num(x)
+    if study.horizons and method == "logistic_regression" and train["label"].any():
+        return _hazard_model(study, x[train["row"]], train).logits(x[test["row"]])
+    known = weighted(train, study.horizons).query("weight > 0")
+    if known["label"].nunique() < 2:
+        log.warning("The training samples of a baseline (%s) lack an outcome, so it gives everyone one risk.", method)
+        return np.full(len(test), logit(event_rate(study, train)))
+    weights = {"sample_weight": known["weight"].to_numpy()} if study.horizons else {}
+    model = _model(method, known, seed).fit(x[known["row"]], known["label"].to_numpy(), **weights)
     return logit(model.predict_proba(x[test["row"]])[:, 1].clip(1e-6, 1 - 1e-6))
+
+
+def event_rate(study: Study, train: pd.DataFrame) -> float:
+    """By the last horizon, if there is one. It is never 0 or 1."""
+    timed = follow_up.of_labels(train)
+    events = train["label"].sum() if timed is None else len(train) * follow_up.incidence(timed, study.horizons[-1])
+    return float(events + 0.5) / (len(train) + 1)
+
+
+def _hazard_model(study: Study, x: np.ndarray, train: pd.DataFrame) -> ridge.Fit:
+    samples = Samples(train, x, train["label"].to_numpy(), follow_up=follow_up.of_labels(train))
+    folds = list(_folds(train))
+
+    def held_out_likelihood(penalty: float) -> float:
+        total = 0.0
+        for fitted, held in folds:
+            fit = ridge.fit(study, x[fitted], samples.take(fitted), penalty=penalty)
+            total += Hazard(study, fit.baseline).log_likelihood(fit.logits(x[held]), samples.take(held)).sum()
+        return total
+
+    return ridge.fit(study, x, samples, penalty=max(1 / _INVERSE_PENALTIES, key=held_out_likelihood) if folds else 1.0)
 
 
 def _model(method: Method, train: pd.DataFrame, seed: int) -> Any:
@@ -73,7 +113,7 @@ def _model(method: Method, train: pd.DataFrame, seed: int) -> Any:
     if not (folds := list(_folds(train))):
         return LogisticRegression(max_iter=2000)
     options = {"scoring": "neg_log_loss", "l1_ratios": [0], "use_legacy_attributes": False}
-    return LogisticRegressionCV(Cs=np.logspace(-3, 2, 6), cv=folds, max_iter=2000, **options)
+    return LogisticRegressionCV(Cs=_INVERSE_PENALTIES, cv=folds, max_iter=2000, **options)
 
 
 def _folds(train: pd.DataFrame) -> Iterator[tuple[np.ndarray, np.ndarray]]:

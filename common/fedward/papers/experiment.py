@@ -52,6 +52,8 @@ class Experiment(Scale):
     # The generator to use when no data is given.
     synthetic: str | None = None
     variant: str = Field("", pattern=r"^[a-z]*$")
+    # The column that names each patient's site, in place of a Dirichlet partition.
+    site_column: str | None = None
     arms: dict[str, Arm] = Field(min_length=1)
     # What `--reduced` changes. Its `set` is added to the experiment's.
     reduced: Scale = Scale(seeds=(0,))
@@ -62,6 +64,9 @@ class Experiment(Scale):
             raise ValueError("the first arm is the reference, and must be a federated run")
         if len(set(self.seeds)) < len(self.seeds) or min(self.seeds) < 0:
             raise ValueError("seeds must be distinct, and at least 0")
+        dealt = any(ALPHA in arm.set | arm.grid | self.set for arm in self.arms.values())
+        if self.site_column and (self.sites or dealt):
+            raise ValueError(f"site_column names the sites, so it takes no sites or {ALPHA}")
         return self
 
     @classmethod

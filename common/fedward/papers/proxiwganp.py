@@ -4,6 +4,7 @@ It trains on a site's raw windows, with no noise. A window is [visits, features 
 """
 
 import math
+from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
@@ -127,7 +128,7 @@ class ProxiWGANP:
 
 
 def augmented(samples: Samples, settings: Augmentation, network: Network, device: str = "cpu") -> Samples:
-    """The samples, and after them synthetic events up to the minority ratio."""
+    """The samples, and after them synthetic events up to the minority ratio. Each has a real event's follow-up."""
     assert samples.window is not None
     events = np.flatnonzero(samples.label == 1)
     count = math.ceil((settings.minority_ratio * len(samples) - len(events)) / (1 - settings.minority_ratio))
@@ -141,10 +142,10 @@ def augmented(samples: Samples, settings: Augmentation, network: Network, device
         rows = gan.generate(like).flatten(0, 1).cpu().numpy()
     places = len(samples.rows) + np.arange(len(rows), dtype=np.int32).reshape(count, -1)
     keys = pd.DataFrame({"patient_id": [f"\0synthetic-{number}" for number in range(count)]})
-    return Samples(
+    return replace(
+        samples.take(np.append(np.arange(len(samples)), like.numpy())),
         keys=pd.concat([samples.keys, keys], ignore_index=True),
         rows=np.concatenate([samples.rows, rows]),
-        label=np.concatenate([samples.label, np.ones(count, np.int8)]),
         window=np.concatenate([samples.window, np.where(samples.window[like.numpy()] >= 0, places, -1)]),
     )
 

@@ -1,7 +1,10 @@
 """SMOTETomek on a site's training features: interpolate the rarer class, then drop pairs on the border."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
+from sklearn.metrics import pairwise_distances_argmin
 
 from fedward.errors import Refusal
 from fedward.privacy.noise import secure_generator
@@ -20,18 +23,22 @@ def require() -> None:
 
 
 def resampled(samples: Samples) -> Samples:
-    """With fewer than two samples of a class there is nothing to interpolate, and they stay as they are."""
+    """A synthetic sample has the follow-up of the nearest real one of its class.
+
+    With fewer than two samples of a class there is nothing to interpolate, and they stay as they are.
+    """
     require()
     from imblearn.combine import SMOTETomek
     from imblearn.over_sampling import SMOTE
 
-    rarer = int(np.bincount(samples.label, minlength=2).min())
-    if rarer < 2:
+    rarer = np.flatnonzero(samples.label == np.bincount(samples.label, minlength=2).argmin())
+    if len(rarer) < 2:
         return samples
-    smote = SMOTE(k_neighbors=min(_NEIGHBOURS, rarer - 1), random_state=int(secure_generator().integers(2**32)))
-    sampler = SMOTETomek(smote=smote)
-    rows, label = sampler.fit_resample(samples.rows.reshape(len(samples), -1), samples.label)
+    smote = SMOTE(k_neighbors=min(_NEIGHBOURS, len(rarer) - 1), random_state=int(secure_generator().integers(2**32)))
+    sampler, real = SMOTETomek(smote=smote), samples.rows.reshape(len(samples), -1)
+    rows, _ = sampler.fit_resample(real, samples.label)
     kept = sampler.tomek_.sample_indices_  # places among the real samples, and after them the new ones
     new = pd.DataFrame({"patient_id": [f"\0synthetic-{place}" for place in kept[kept >= len(samples)]]}, dtype="str")
     keys = pd.concat([samples.keys.iloc[kept[kept < len(samples)]], new], ignore_index=True)
-    return Samples(keys, rows.reshape(-1, *samples.rows.shape[1:]).astype(np.float32), label.astype(np.int8))
+    like = np.where(kept < len(samples), kept, rarer[pairwise_distances_argmin(rows, real[rarer])])
+    return replace(samples.take(like), keys=keys, rows=rows.reshape(-1, *samples.rows.shape[1:]).astype(np.float32))
