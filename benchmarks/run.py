@@ -21,10 +21,11 @@ import image_features
 import ms_run
 import private_step
 import round_overhead
+import table_run
 
 # A row is a context manager of the input's size. It yields our action, the peer's, and perhaps a dict of more fields,
 # which the actions may still fill. Among them, `turns` and `warm_up` replace the defaults.
-FILES = private_step, encrypted_sum, ms_run, round_overhead, gan_step, image_features
+FILES = private_step, encrypted_sum, ms_run, table_run, round_overhead, gan_step, image_features
 ROWS = {name: row for file in FILES for name, row in file.ROWS.items()}
 DEFAULTS = {"turns": 7, "warm_up": True}
 
@@ -67,6 +68,9 @@ def main():
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # whatever a library or a child prints is not a result
         rows = []
         for name in options.names or ROWS:
+            if unset := [variable for variable in table_run.NEEDS.get(name, ()) if variable not in os.environ]:
+                print(f"{name} is left out: it needs {' and '.join(unset)}. See {name}.py.", file=sys.stderr)
+                continue
             for size in ("small", "large"):
                 rows.append(measure(name, size))
                 print(as_text(**rows[-1]), file=sys.stderr if options.json else results, flush=True)
