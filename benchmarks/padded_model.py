@@ -33,14 +33,15 @@ class PaddedModel(Block):
         self.onward, self.backward = stock_lstm(lstm, streams.onward), stock_lstm(lstm, streams.backward)
         self.dropout, self.embed, self.encoder = streams.dropout, streams.embed, streams.encoder
         self.query, self.key_value, self.head = streams.query, streams.key_value, ours.head
-        self.positions = streams.positions.flip(0)
+        self.positions, self.averaged = streams.positions.flip(0), ours.averaged
 
     def forward(self, x):
         real = x[..., -1].detach()
         x = torch.where(real[..., None] > 0, x[..., :-1], 0)
         deep = self.gains * self.streams(x, real)
         deep = deep.detach().lerp(deep, self.network.stream_pace) if self.training else deep
-        return self.head(torch.cat([x[:, -1], x.sum(1) / real.sum(1, keepdim=True), deep], dim=1))[:, 0]
+        means = x.sum(1).index_select(1, self.averaged) / real.sum(1, keepdim=True)
+        return self.head(torch.cat([x[:, -1], means, deep], dim=1))[:, 0]
 
     def streams(self, x, real):
         visits, length, steps = x.shape[1], real.sum(1, keepdim=True), torch.arange(x.shape[1])

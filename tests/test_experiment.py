@@ -87,7 +87,7 @@ def test_comparisons_agree_with_scikit_learn_and_scipy():
         for arm, signal in {"weak": 0.5, "strong": 2.0}.items():
             logit = (signal * base["label"] + random.normal(size=400)).round(1)
             frames.append(base.assign(arm=arm, seed=seed, logit=logit, threshold=0.5, epsilon=1.0))
-    scores = pd.concat(frames)
+    scores = comparisons.weighted(pd.concat(frames), ())
     runs = comparisons.by_run(scores)
     weak, strong = np.reshape([roc_auc_score(frame["label"], frame["logit"]) for frame in frames], (3, 2)).T
     (row,) = comparisons.differences(scores, runs).itertuples()

@@ -41,7 +41,9 @@ def run_experiment(experiment: Experiment, data: Path | None, mapping: Mapping, 
         raise FedwardError(f"The experiment has more than {MAX_ARMS} arms.")
     for arm in arms.values():  # a bad setting stops the experiment now, not hours in
         if not (study := experiment.study_of(arm, 0)).modalities and arm.train_on == "each_modality":
-            raise FedwardError("train_on: each_modality needs a vertical study.")
+            raise FedwardError("train_on: each_modality needs a study with modalities.")
+        if experiment.site_column and isinstance(study, VerticalStudy):
+            raise FedwardError("site_column is for a horizontal study. A vertical one lists its sites.")
     if not data and not experiment.synthetic:
         raise FedwardError("This experiment has no synthetic cohort, so it needs --data.")
     if not (record := out / "experiment.json").exists() and any(path.name != ".lock" for path in out.glob("*")):
@@ -57,8 +59,10 @@ def run_experiment(experiment: Experiment, data: Path | None, mapping: Mapping, 
         for seed in experiment.seeds:
             for number, (name, arm) in enumerate(arms.items(), 1):
                 log.info("Seed %d, arm %d of %d: %s", seed, number, len(arms), name)
+                horizons = experiment.study_of(cells.reference if arm.baseline else arm, seed).horizons
                 for suffix, frame in cells.baseline(arm, seed) if arm.baseline else [("", cells.federated(arm, seed))]:
-                    frames.append(frame[frame["test"]].assign(arm=f"{name}{suffix}", seed=seed))
+                    tested = comparisons.weighted(frame[frame["test"]], horizons)
+                    frames.append(tested.assign(arm=f"{name}{suffix}", seed=seed))
         scores = pd.concat(frames, ignore_index=True)
         runs = comparisons.by_run(scores)
         tables = {
@@ -91,22 +95,23 @@ class _Cells:
         assert arm.baseline
         (keys, parts), cell = self._features, self._simulated(self.reference, seed)
         rows = pd.read_parquet(cell / "scores.parquet").merge(keys.reset_index(names="row"), on=list(keys))
-        everyone = np.ones(len(rows), bool)
+        study, everyone = self.experiment.study_of(self.reference, seed), np.ones(len(rows), bool)
         choices = {"": (np.hstack(list(parts.values())), everyone)}
         if arm.train_on == "each_modality":
             choices = {f": {name}": (x, everyone) for name, x in parts.items()}
         elif arm.train_on == "each_site" and (cell / "holdings.parquet").exists():
             held = pd.read_parquet(cell / "holdings.parquet").groupby(["site", "part"])["patient_id"]
             choices = {f": {s}, {p}": (parts[str(p)], rows["patient_id"].isin(ids).to_numpy()) for (s, p), ids in held}
+        elif arm.train_on == "each_site" and self.experiment.site_column:
+            choices = {f": {s}": (choices[""][0], (rows["site"] == s).to_numpy()) for s in sorted(set(rows["site"]))}
         elif arm.train_on == "each_site":  # by rank, since the sites' sizes change with the seed
             ranked = enumerate(rows["site"].value_counts().index, 1)
             choices = {f": size rank {n}": (choices[""][0], (rows["site"] == site).to_numpy()) for n, site in ranked}
         for suffix, (x, own) in choices.items():
             known = ~np.isnan(x[rows["row"]]).all(axis=1)
             train, test = rows[known & own & ~rows["test"]], rows[known & rows["test"]]
-            logits = baselines.fit_and_score(arm.baseline, x, train, test, seed)
-            event_rate = (train["label"].sum() + 0.5) / (len(train) + 1)
-            yield suffix, test.assign(logit=logits, epsilon=math.inf, threshold=event_rate)
+            logits = baselines.fit_and_score(study, arm.baseline, x, train, test, seed)
+            yield suffix, test.assign(logit=logits, epsilon=math.inf, threshold=baselines.event_rate(study, train))
 
     @cached_property
     def _features(self) -> tuple[pd.DataFrame, dict[str, np.ndarray]]:
@@ -118,7 +123,8 @@ class _Cells:
         alpha = (self.experiment.set | arm.set).get(ALPHA, Layout.alpha)
         # One split key a seed, at every site and in every arm, so that arms are compared on the same patients.
         key = hashlib.sha256(f"{self.key} {seed}".encode()).hexdigest()
-        layout = Layout(sites=self.experiment.sites, alpha=alpha, seed=seed, experiment_key=key)
+        sites, column = self.experiment.sites, self.experiment.site_column
+        layout = Layout(sites=sites, alpha=alpha, site_column=column, seed=seed, experiment_key=key)
         given = json.dumps([study.model_dump_json(), vars(layout), *self.inputs])
         cell = self.out / "cells" / hashlib.sha256(given.encode()).hexdigest()[:16]
         if not (cell / "scores.parquet").exists():

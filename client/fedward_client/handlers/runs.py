@@ -140,4 +140,7 @@ def _write_scores(run: SiteRun, model: Model) -> None:
     if run.identity.name in run.charter.sites_of(block):
         parts = [run.samples(block, test=test) for test in (False, True)]
         frames = [part.keys.assign(label=part.label, logit=model.last.logits(part) + model.intercept) for part in parts]
-        write_frame(run.results / "scores.parquet", pd.concat(frames).assign(threshold=model.threshold))
+        scores = pd.concat(frames).assign(threshold=model.threshold)
+        if timed := [part.follow_up for part in parts if part.follow_up is not None]:
+            scores[["days", "status"]] = np.concatenate(timed)
+        write_frame(run.results / "scores.parquet", scores)
