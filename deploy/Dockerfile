@@ -7,17 +7,20 @@ RUN python3 -c "import tomllib; print(*tomllib.load(open('/pinned/pyproject.toml
     > /pinned/requirements.txt && rm /pinned/pyproject.toml
 
 FROM ${BASE} AS libraries
-# Empty means pip's own index, whose torch is the CUDA build.
+# If it is empty or does not answer, torch comes from pip's own index, which has the CUDA build.
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 ENV PATH=/opt/fedward/bin:$PATH PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 COPY --from=pinned /pinned /pinned
+COPY deploy/cpu-torch /pinned/
 # The two secrets are optional: a mirror's pip.conf, and the authorities that sign its certificate.
 RUN --mount=type=secret,id=pip,target=/etc/pip.conf --mount=type=secret,id=authorities \
     set -e; \
     if [ -s /run/secrets/authorities ]; then export PIP_CERT=/run/secrets/authorities; fi; \
     python3 -m venv --system-site-packages /opt/fedward; \
-    python -c "import torch, torchvision" 2>/dev/null || python -m pip install --no-deps \
-        --constraint /pinned/constraints.txt ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch torchvision; \
+    if ! python -c "import torch, torchvision" 2>/dev/null; then \
+        sh /pinned/cpu-torch python /pinned/constraints.txt; \
+        python -m pip install --no-deps --constraint /pinned/constraints.txt torch torchvision; \
+    fi; \
     grep -v -E '^torch(vision)?==' /pinned/constraints.txt > /pinned/others.txt; \
     python -m pip install --constraint /pinned/others.txt --requirement /pinned/requirements.txt; \
     python -m venv /opt/builder; \
