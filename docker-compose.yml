@@ -16,6 +16,7 @@ x-site: &site
   <<: *confined
   depends_on: *enrolled
   command: fedward-client run --dir .
+  attach: false  # `docker compose logs site-01` shows a site's log
   environment: {no_grpc_proxy: server}
   healthcheck:
     test: find alive -mmin -1 | grep -q .

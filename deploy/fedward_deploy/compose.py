@@ -1,5 +1,6 @@
 """What the containers of docker-compose.yml run, apart from the sites, which run plain `fedward-client`."""
 
+import json
 import logging
 import os
 import secrets
@@ -35,7 +36,7 @@ def setup(
     """Replace the last demo with a new synthetic cohort, new keys and new ledgers."""
     from fedward.study.load import load_study
     from fedward.study.mapping import Mapping
-    from fedward_deploy import network, simulate
+    from fedward_deploy import demo, network, simulate
     from fedward_deploy.partition import Layout, partition
 
     if study and study not in diseases.names():
@@ -48,11 +49,12 @@ def setup(
             stack.enter_context(exclusive(folder))
         for path in (path for folder in folders for path in folder.iterdir() if path.name != ".lock"):
             shutil.rmtree(path) if path.is_dir() else path.unlink()
-        layout = Layout(seed=secrets.randbits(32))
+        layout = Layout(seed=secrets.randbits(32), policy="default")
         for port, chosen in enumerate(studies, FIRST_PORT):  # so that a site which waits for one is not turned away
             server = ServerFolder.create(root / "server" / str(port), f"{host}:{port}")
             with tempfile.TemporaryDirectory() as scratch:
-                data = simulate.synthetic_data(chosen.name, Path(scratch), patients=patients, seed=layout.seed)
+                size = patients or demo.patients_of(chosen.name)
+                data = simulate.synthetic_data(chosen.name, Path(scratch), patients=size, seed=layout.seed)
                 shards = partition(chosen, data, Mapping(), root, layout)
                 for site, (shard, mapping) in shards.items():  # out of the next study's way
                     own = root / site / "data"
@@ -74,6 +76,8 @@ def serve(folder: Path) -> None:
 @app.command()
 def publish(folder: Path, runs: Path, owned: Path) -> None:
     """Copy each study's results into a new folder under `runs`, as the user who owns the file `owned`."""
+    from fedward_deploy.demo import results
+
     owner = owned.stat()
     if runs.stat().st_uid == 0:  # Docker makes a missing folder as root
         os.chown(runs, owner.st_uid, owner.st_gid)
@@ -83,7 +87,7 @@ def publish(folder: Path, runs: Path, owned: Path) -> None:
     for report in sorted(folder.glob("*/runs/*/*/report.html")):
         target = out / report.parent.parent.name
         shutil.copytree(report.parent, target, ignore=shutil.ignore_patterns("checkpoint.*"))
-        print(f"Report: .{target / report.name}")
+        print(results(json.loads((target / "summary.json").read_bytes()), Path(f".{target}")))
 
 
 if __name__ == "__main__":

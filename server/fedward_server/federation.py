@@ -12,6 +12,8 @@ import numpy as np
 from fedward.crypto.sums import RunningSum
 from fedward.enrolment.charter import Charter
 from fedward.errors import FedwardError, Refusal
+from fedward.progress import LOG_SECONDS, clock
+from fedward.status.live import step_in_words
 from fedward_proto import codec, link
 from fedward_proto.payloads_pb2 import Encrypted, Key, Reply, Request
 from fedward_server import ring
@@ -130,6 +132,7 @@ class Federation:
                     notice.give(list(waiting.values()), need)
                 elif patient or len(taken) + len(waiting) - len(lost) < need:
                     notice.give(lost, need)
+                notice.still_working([site for site in waiting.values() if site not in lost], waited)
         finally:
             self.waiting = None
             self.grid.withdraw(waiting)
@@ -270,6 +273,13 @@ class _Notice:
 
     def __init__(self, task: str) -> None:
         self._task, self._sites, self._at = task, list[str](), 0.0
+        self._next_report: float = LOG_SECONDS
+
+    def still_working(self, sites: list[str], waited: float) -> None:
+        """A long step shows that it is alive: often at first, and then every few minutes."""
+        if sites and not self._sites and waited > self._next_report:
+            log.info("%s: %s still at work, after %s.", step_in_words(self._task), ", ".join(sites), clock(waited))
+            self._next_report = waited + min(max(LOG_SECONDS, waited / 4), _REMINDER_SECONDS)
 
     def give(self, sites: list[str], need: int) -> None:
         if sites and (sites != self._sites or time.monotonic() - self._at > _REMINDER_SECONDS):

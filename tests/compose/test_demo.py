@@ -126,6 +126,8 @@ def test_both_studies_end_in_reports_that_the_user_owns_within_8_gb(demo):
         assert (found["rounds_completed"], found["sites"], found["synthetic"]) == (2, 10, True)
         assert (out / study / "report.html").is_file() and (out / study / "model" / "model.json").is_file()
     assert {path.stat().st_uid for path in [out.parent, *out.parent.rglob("*")]} == {OWNER}
+    shown = (demo.folder / "up.log").read_text().splitlines()
+    assert len(shown) < 300 and sum(f"Report: runs/{out.name}/" in line for line in shown[-12:]) == 2
     print(f"Peak memory: {max(demo.memory) / 1e9:.1f} GB")
     assert 1e9 < max(demo.memory) < 8e9
 
