@@ -1,7 +1,7 @@
 """Everything that names a disease. Each folder here is found by name and loaded only when it is needed.
 
 A folder may hold `presets/*.yaml`; `synth.py` with `write`, `DEFAULT_PATIENTS` and `DATA_NAME`; and `outcomes/*.py`.
-Each of a generator's `VARIANTS` is a switch of its `write`.
+Each of a generator's `VARIANTS` is a switch of its `write`, and its `DEMO_PATIENTS` is the size of the demo's cohort.
 """
 
 from importlib import import_module

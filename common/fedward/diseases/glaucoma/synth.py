@@ -12,8 +12,10 @@ from PIL import Image
 
 from fedward.diseases.glaucoma.discs import draw_disc
 from fedward.diseases.glaucoma.notes import write_note
+from fedward.progress import track
 
 DEFAULT_PATIENTS = 3000
+DEMO_PATIENTS = 2000
 DATA_NAME = "data"
 
 _PREVALENCE = 0.35
@@ -27,7 +29,7 @@ def write(out: Path, *, patients: int, seed: int) -> None:
     """Write a vertical data folder."""
     (out / "images").mkdir(parents=True, exist_ok=True)
     labels, notes, images, curves = [], [], [], []
-    for number in range(patients):
+    for number in track(range(patients), "Drawing the cohort"):
         rng = np.random.default_rng([seed, number, 1])
         patient = f"P{number + 1:06d}"
         severity = _severity(rng)

@@ -16,6 +16,8 @@ from fedward.errors import FedwardError
 from fedward.files import write_atomic
 
 DEFAULT_PATIENTS = 517
+# Enough for the deep path at ten uneven sites.
+DEMO_PATIENTS = 2500
 MAX_PATIENTS = 500_000
 DATA_NAME = "visits.csv"
 VARIANTS = ("order",)
