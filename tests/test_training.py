@@ -19,6 +19,7 @@ from harness import Network, summary, table_data
 from operators import train_until
 
 PLAIN = ["privacy.epsilon=null", "training.sample_rate=1", "model.dropout=0", "recalibrate=false"]
+PLAIN += ["training.adaptive_clip=false"]
 
 
 def split(network):

@@ -182,7 +182,7 @@ def test_inclusion_criteria_apply_at_the_index_visit(read, cohort):
     assert by_key(read(cohort, study)) == {key: value for key, value in by_key(read(cohort)).items() if key in keys}
 
 
-def test_a_censored_visit_is_never_labelled_and_predict_needs_no_outcome(read):
+def test_a_censored_visit_keeps_its_follow_up_and_predict_needs_no_outcome(read):
     ends = {
         "dies": (110, 2),
         "dies later": (111, 2),
@@ -196,11 +196,10 @@ def test_a_censored_visit_is_never_labelled_and_predict_needs_no_outcome(read):
         pd.DataFrame(rows, columns=["patient_id", "visit_date", "bili", "end", "status"]),
         parse_study(LIVER, ""),
     )
-    assert {key[0]: label for key, (_, label) in by_key(read(table, study)).items()} == {
-        "dies": 1,
-        "dies later": 0,
-        "lives": 0,
-    }
+    samples = read(table, study).samples
+    assert list(samples.keys["patient_id"]) == ["dies", "dies later", "lives", "lost"]
+    assert samples.follow_up.tolist() == [[100, 1], [101, 1], [100, 0], [99, 0]]
+    assert samples.label.tolist() == [1, 0, 0, 0]
     assert len(read(table.drop(columns=["end", "status"]), study, labelled=False).samples) == len(ends)
     table.loc[1, "status"] = 0
     with pytest.raises(FedwardError, match="row 3, column 'status'"):
