@@ -35,7 +35,7 @@ def held_at_finish(network, **options):
     class Watching(DirectGrid):
         def answer(self, name, content):
             if Request.FromString(content).task == "finish":
-                for path in network.sites[name].path.glob("work/**/*.samples"):
+                for path in network.sites[name].path.glob("work/*/*/training/*.samples"):
                     held[name, path.stem] = Samples.load(path)
             return super().answer(name, content)
 

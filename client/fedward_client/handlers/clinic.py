@@ -55,8 +55,7 @@ def figures(run: SiteRun, published: Model) -> dict[str, Any] | None:
 
 def finish(run: SiteRun) -> None:
     """The run's other per-patient files are about to be deleted."""
-    if (draft := _folder(run)).exists():
-        stored.keep(draft, stored.kept(run.folder, run.study.name, run.id))
+    stored.keep(_folder(run), stored.kept(run.folder, run.study.name, run.id))
 
 
 def _fit(run: SiteRun, block: str, published: Block) -> tuple[encoder.Encoder, np.ndarray]:
