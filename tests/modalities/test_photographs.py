@@ -218,7 +218,7 @@ def test_a_folder_from_a_pacs_needs_no_table(tmp_path):
         assert reason in note
 
     (tmp_path / "images/A/1/IM0").write_bytes(dicom(GREY_12, "MONOCHROME2", 16, PatientID="1", Laterality="R"))
-    with pytest.raises(FedwardError, match="range: .*IM0"):
+    with pytest.raises(FedwardError, match=r"range: .*IM0"):
         read_modality(EYES, "images", tmp_path, Mapping()).inspect()
 
 

@@ -3,20 +3,44 @@
 The label site offers H(id)^a for its ids. Another site returns those raised to b, in order, and H(id)^b for its own.
 The label site raises the latter to a: equal points are shared patients. Both lists are padded to a public bound and
 shuffled, so neither their length nor their order says anything.
+
+With match keys, a list has one such part for each key, all in one order, and the label site tries the keys in turn.
 """
 
 import hashlib
 import secrets
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Self
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
 
 from nacl import bindings
 from nacl.exceptions import CryptoError
 
 from fedward.errors import Refusal
+from fedward.progress import track
 
 _POINT = 32
+
+
+class Link(NamedTuple):
+    """A patient's places in two lists, and the key that linked them."""
+
+    mine: int
+    theirs: int
+    key: int
+
+
+def in_turn(mine: Sequence[Sequence[Hashable]], theirs: Sequence[Sequence[Hashable]]) -> list[Link]:
+    """Each side has a list of values for each key, with None for no value. Nobody is linked twice."""
+    links: dict[int, Link] = {}
+    taken: set[int] = set()
+    for key, (own, other) in enumerate(zip(mine, theirs, strict=True)):
+        places = {value: place for place, value in enumerate(other) if value is not None}
+        for place, value in enumerate(own):
+            if place not in links and value in places and places[value] not in taken:
+                links[place] = Link(place, places[value], key)
+                taken.add(places[value])
+    return list(links.values())
 
 
 @dataclass(frozen=True, repr=False)
@@ -25,35 +49,51 @@ class BlindList:
 
     secret: str
     ids: list[str | None]
+    # For each match key, its value by id, where no other patient has that value. With no keys, the ids are compared.
+    keys: list[dict[str, str]] = field(default_factory=list)
 
     @classmethod
-    def of(cls, patient_ids: Sequence[str], bound: int) -> Self:
+    def of(cls, patient_ids: Sequence[str], bound: int, keys: Sequence[Mapping[str, str]] = ()) -> Self:
         if len(patient_ids) > bound:
             raise Refusal("This site has more patients than the study's alignment.max_patients.")
         ids = [*patient_ids, *[None] * (bound - len(patient_ids))]
         secrets.SystemRandom().shuffle(ids)
-        return cls(secrets.token_hex(32), ids)
+        return cls(secrets.token_hex(32), ids, [{id_: key[id_] for id_ in patient_ids if id_ in key} for key in keys])
+
+    def without(self, gone: Collection[str]) -> Self:
+        """Those who are `gone` become padding."""
+        keys = [{id_: value for id_, value in key.items() if id_ not in gone} for key in self.keys]
+        return replace(self, ids=[None if id_ in gone else id_ for id_ in self.ids], keys=keys)
 
     def offer(self) -> bytes:
         # Padding is hashed and blinded like an id, so it looks the same and takes as long. It is the same in every
         # offer, as the ids are: otherwise whoever got an offer twice could count the points that stayed.
-        texts = (f"padding {self.secret} {n}" if id_ is None else f"id {id_}" for n, id_ in enumerate(self.ids))
-        return b"".join(self._blind([_hash_to_curve(text) for text in texts]))
+        texts = [text or f"padding {self.secret} {n}" for n, text in enumerate(self._texts())]
+        return b"".join(self._blind([_hash_to_curve(text) for text in track(texts, "Hashing patients")]))
 
     def answer(self, offer: bytes) -> bytes:
-        return b"".join(self._blind(_points(offer, len(self.ids)))) + self.offer()
+        return b"".join(self._blind(_points(offer, len(self._texts())))) + self.offer()
+
+    def links(self, answer: bytes) -> list[Link]:
+        texts, bound = self._texts(), len(self.ids)
+        points = _points(answer, 2 * len(texts))
+        mine = [point if text else None for text, point in zip(texts, points, strict=False)]
+        theirs, starts = self._blind(points[len(texts) :]), range(0, len(texts), bound)
+        return in_turn([mine[at : at + bound] for at in starts], [theirs[at : at + bound] for at in starts])
 
     def shared(self, answer: bytes) -> dict[str, int]:
-        """Each id that both hold, and its position in the other party's list."""
-        points = _points(answer, 2 * len(self.ids))
-        mine, theirs = points[: len(self.ids)], points[len(self.ids) :]
-        position = {point: index for index, point in enumerate(self._blind(theirs))}
-        return {id_: position[p] for id_, p in zip(self.ids, mine, strict=True) if id_ is not None and p in position}
+        """Each id whose patient both hold, and that patient's position in the other party's list."""
+        return {str(self.ids[link.mine]): link.theirs for link in self.links(answer)}
+
+    def _texts(self) -> list[str | None]:
+        if not self.keys:
+            return [None if id_ is None else f"id {id_}" for id_ in self.ids]
+        return [f"key {n} {key[id_]}" if id_ in key else None for n, key in enumerate(self.keys) for id_ in self.ids]
 
     def _blind(self, points: Sequence[bytes]) -> list[bytes]:
         secret = bytes.fromhex(self.secret)
         try:
-            return [bindings.crypto_scalarmult(secret, point) for point in points]
+            return [bindings.crypto_scalarmult(secret, point) for point in track(points, "Aligning patients")]
         except CryptoError:
             raise Refusal("An alignment message is malformed.") from None
 

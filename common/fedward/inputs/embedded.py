@@ -151,14 +151,8 @@ class EmbeddedReader(Reader, ABC):
         rows = sorted({int(row) for group in groups for row in group})
         outputs = dict(self._outputs(backbone, rows, cache, problems))
         statistics = backbone.reference()
-        found: list[Sample] = []
-        for group in groups:
-            if not (usable := [outputs[row] for row in group if row in outputs]):
-                found.append(None)
-                continue
-            vectors, quality = np.hsplit(np.stack(usable), [-QUALITY_INDICATORS])
-            weights = quality.prod(axis=1) + 1e-3
-            found.append((unit(weights @ apply_reference(vectors, statistics)), weights @ quality / weights.sum()))
+        usable = ([outputs[row] for row in group if row in outputs] for group in groups)
+        found: list[Sample] = [pooled(np.stack(own), statistics) if own else None for own in usable]
         return found, problems
 
     def _outputs(
@@ -186,6 +180,13 @@ class EmbeddedReader(Reader, ABC):
                         _write_entry(entry, output)
                     yield done, output
                 waiting = []
+
+
+def pooled(outputs: np.ndarray, reference: dict[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """A sample's features and quality, from the backbone's output for each of its inputs."""
+    vectors, quality = np.hsplit(outputs, [-QUALITY_INDICATORS])
+    weights = quality.prod(axis=1) + 1e-3
+    return unit(weights @ apply_reference(vectors, reference)), weights @ quality / weights.sum()
 
 
 def purge_cache(cache: Path, patient_id: str) -> None:

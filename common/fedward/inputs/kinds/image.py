@@ -69,7 +69,7 @@ class ImageBackbone(Backbone[ImageModality]):
     def blank(self) -> np.ndarray:
         return np.zeros((self.spec.size, self.spec.size, 3), np.uint8)
 
-    def network(self) -> "tuple[torch.nn.Module, torch.Tensor, torch.Tensor]":
+    def _network(self) -> "tuple[torch.nn.Module, torch.Tensor, torch.Tensor]":
         """The frozen model, and the mean and spread of the pixels that it was trained on."""
         import torch
         from timm.models.vision_transformer import VisionTransformer
@@ -88,7 +88,7 @@ class ImageBackbone(Backbone[ImageModality]):
 
         from fedward.training.device import backbone_device
 
-        (model, mean, spread), side, device = self.network(), self.spec.size, backbone_device()
+        (model, mean, spread), side, device = self._network(), self.spec.size, backbone_device()
         if any(isinstance(layer, torch.nn.BatchNorm2d) for layer in model.modules()):
             model = fuse(model, inplace=True)
         quick = has_bfloat16() if device == "cpu" else torch.cuda.get_device_capability(device)[0] >= 8
