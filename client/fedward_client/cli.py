@@ -222,6 +222,7 @@ def queue(
     specificity: Annotated[float | None, typer.Option(help="Flag at this specificity instead.")] = None,
 ) -> None:
     """At the label site: name the patients for the next screening."""
+    from fedward.inputs.linkage import with_queued_keys
     from fedward.inputs.modalities import read_queue
     from fedward.study.schema import LABELS, VerticalStudy
     from fedward_client.storage.clinic import choose_target
@@ -240,6 +241,10 @@ def queue(
             "patient's rows the same one, or leave the column out."
         )
     choose_target(site, chosen, sensitivity=sensitivity, specificity=specificity)
+    if chosen.alignment.match_on:
+        frame, notes = with_queued_keys(chosen, frame, ids, approvals[0].data, approvals[0].mapping)
+        for note in notes:
+            print(note)
     write_frame(site.queue(chosen.name), frame)
     print(f"Queued {frame['patient_id'].nunique()} patient(s). The coordinator can now run `fedward-server screen`.")
 

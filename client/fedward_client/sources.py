@@ -11,6 +11,7 @@ import pandas as pd
 
 from fedward.data.findings import Findings
 from fedward.files import check_assets
+from fedward.inputs.identities import Identities, match_keys
 from fedward.inputs.joined import NO_MODALITY, read_joined, scorable
 from fedward.inputs.modalities import KEYS, find_table, read_labels, read_modality
 from fedward.inputs.visits.windows import read_windows
@@ -34,6 +35,9 @@ class Source(Protocol):
 
     def keys(self, study: VerticalStudy, modality: str) -> pd.DataFrame:
         """The patient_id and sample of all that the site holds. A table with no sample key has "" for it."""
+
+    def match_keys(self, study: VerticalStudy, part: str) -> list[dict[str, str]]:
+        """For each key of `alignment.match_on`, its value by patient."""
 
     def exported(self, modality: str) -> date:
         """The day on which the modality's table was last written."""
@@ -69,6 +73,10 @@ class SiteData:
     def keys(self, study: VerticalStudy, modality: str) -> pd.DataFrame:
         keys = read_modality(study, modality, *self._files).keys
         return keys[~keys["patient_id"].isin(self._folder.withdrawn(keys["patient_id"]))]
+
+    def match_keys(self, study: VerticalStudy, part: str) -> list[dict[str, str]]:
+        """Someone who withdrew still makes a key shared. Otherwise their twin could be linked to their record."""
+        return match_keys(study.alignment, Identities(study, *self._files).of(part))
 
     def exported(self, modality: str) -> date:
         table = find_table(self._approval.data, modality, self._approval.mapping)
@@ -124,6 +132,9 @@ class MadeUp:
     def keys(self, study: VerticalStudy, modality: str) -> pd.DataFrame:
         sites = self._sites_of[modality]
         return pd.DataFrame({"patient_id": self._ids[sites.index(self._site) :: len(sites)], "sample": ""})
+
+    def match_keys(self, study: VerticalStudy, part: str) -> list[dict[str, str]]:
+        return [{id_: id_ for id_ in self._ids} for _ in study.alignment.match_on]
 
     def exported(self, modality: str) -> date:
         return date.today()

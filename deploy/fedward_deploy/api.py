@@ -104,20 +104,32 @@ def load_model(folder: PathLike) -> "Model":
 
 
 def predict(
-    model: "Model", data: Data, *, mapping: Columns = None, prevalence: float | None = None, explain: bool = False
+    model: "Model",
+    data: Data,
+    *,
+    mapping: Columns = None,
+    prevalence: float | None = None,
+    explain: bool = False,
+    heat_maps: PathLike | None = None,
 ) -> Prediction:
-    """A risk for each visit or sample. `prevalence` is the event rate among these patients, if it differs."""
+    """A risk for each visit or sample. `prevalence` is the event rate among these patients, if it differs.
+
+    `heat_maps` is a folder that gets one for each photograph.
+    """
     from fedward import explanation, prediction
+    from fedward.heat_maps import write_heat_maps
 
     if prevalence is not None and not 0 < prevalence < 1:
         raise FedwardError(f"A prevalence is between 0 and 1, and {prevalence} is not.")
     source = _source(model.study, data, mapping)
     inputs = prediction.read_inputs(model, *source, labelled=False)
+    drawn = write_heat_maps(model, inputs, *source, Path(heat_maps)) if heat_maps else []
     return Prediction(
         risks=prediction.risks(model, inputs.samples, prevalence=prevalence),
         unscored=prediction.as_written(model, inputs.unscored),
         notes=[note for findings in inputs.findings.values() for note in findings.notes]
-        + prediction.cautions(model, prevalence),
+        + prediction.cautions(model, prevalence)
+        + drawn,
         explanation=explanation.explain(model, inputs, prevalence=prevalence) if explain else None,
     )
 

@@ -240,7 +240,8 @@ def predict(
     from fedward.data.table import write_csv
     from fedward_deploy import api
 
-    found = api.predict(_load(model), data, mapping=mapping, prevalence=prevalence, explain=explain)
+    maps = out.with_suffix(".heat-maps") if explain else None
+    found = api.predict(_load(model), data, mapping=mapping, prevalence=prevalence, explain=explain, heat_maps=maps)
     write_csv(found.risks, out)
     for note in found.notes:
         print(note)

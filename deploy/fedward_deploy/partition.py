@@ -12,6 +12,7 @@ import pandas as pd
 
 from fedward.data.source import Source
 from fedward.errors import FedwardError
+from fedward.inputs import linkage
 from fedward.inputs import modalities as vertical
 from fedward.inputs.visits import windows as horizontal
 from fedward.location import Data
@@ -136,6 +137,8 @@ def _by_modality(study: VerticalStudy, data: Data, mapping: Mapping, out: Path, 
             holdings[site][part] = set(own.tolist())
     folders = {site: out / site / "data" for site in roles}
     mappings = vertical.write_shards(study, data, mapping, holdings, folders)
+    if study.alignment.match_on:
+        linkage.write_shards(study, data, mapping, holdings, folders)
     return {site: (folders[site], mappings[site]) for site in roles}
 
 

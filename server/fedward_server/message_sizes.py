@@ -32,7 +32,7 @@ def alignment_bytes(study: VerticalStudy) -> dict[str, int]:
     evidence = len(study.modalities) * study.alignment.max_samples * slot * _VALUE_BYTES
     assignments = ends * (study.alignment.max_samples * ASSIGNED.itemsize + _SEAL_BYTES)
     return {
-        "alignment.max_patients": ends * (study.alignment.max_patients * _ANSWER_BYTES + _SEAL_BYTES) + _HISTORY_BYTES,
+        "alignment.max_patients": ends * (study.alignment.points() * _ANSWER_BYTES + _SEAL_BYTES) + _HISTORY_BYTES,
         "alignment.max_samples": max(assignments, evidence) + _HISTORY_BYTES,
     }
 

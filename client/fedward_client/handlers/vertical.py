@@ -9,7 +9,6 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from fedward.crypto.alignment import BlindList
 from fedward.errors import Refusal
 from fedward.files import dump_record, write_atomic
 from fedward.outcomes import follow_up
@@ -22,6 +21,7 @@ from fedward.study.schema import LABELS
 from fedward.study.task import TRAIN
 from fedward_client.bounds import within_bounds
 from fedward_client.gate import Gate
+from fedward_client.handlers.linking import blind_list, shared_with
 from fedward_client.handlers.matching import (
     MATCHES,
     Match,
@@ -31,7 +31,7 @@ from fedward_client.handlers.matching import (
 )
 from fedward_client.policy import reviewed
 from fedward_client.run import SiteRun
-from fedward_client.storage.patient_files import read_list, write_frame, write_list
+from fedward_client.storage.patient_files import write_frame
 from fedward_proto.payloads_pb2 import Request, Sealed
 
 log = logging.getLogger("fedward")
@@ -40,7 +40,7 @@ log = logging.getLogger("fedward")
 def offer(run: SiteRun, request: Request, gate: Gate) -> None:
     study = run.vertical(holding=LABELS)
     patients = wanted_samples(run, request.screening)["patient_id"].unique().tolist()
-    blinded = _blind_list(run, request.screening, LABELS, patients).offer()
+    blinded = blind_list(run, request.screening, LABELS, patients).offer()
     for block in study.modalities:
         for site in run.charter.sites_of(block):
             gate.disclose(blinded, to=Sealed(site=site, block=block))
@@ -50,7 +50,7 @@ def answer(run: SiteRun, request: Request, gate: Gate) -> None:
     study, offered = run.vertical(holding=request.block), from_label_site(run, request, "offer")
     _review_again(run, request.screening)
     patients = run.source.keys(study, run.own_block(request.block))["patient_id"].unique().tolist()
-    gate.disclose(_blind_list(run, request.screening, request.block, patients).answer(offered))
+    gate.disclose(blind_list(run, request.screening, request.block, patients).answer(offered))
 
 
 def assign(run: SiteRun, request: Request, gate: Gate) -> None:
@@ -69,7 +69,7 @@ def accept(run: SiteRun, request: Request, gate: Gate) -> None:
     if not (path := run.stage(request.screening) / f"{block}.match").exists():
         table = np.frombuffer(from_label_site(run, request, "assign"), ASSIGNED)
         table = table[table["position"] >= 0]
-        ids = _blind_list(run, request.screening, block, []).ids
+        ids = blind_list(run, request.screening, block, []).ids
         assigned = pd.DataFrame({column: table[column] for column in ("slot", "test", "date")}).assign(
             patient_id=pd.array([ids[position] for position in table["position"]], "str"),
             sample=pd.array([key.decode() for key in table["sample"]], "str"),
@@ -142,17 +142,12 @@ def shared_patients(run: SiteRun, request: Request) -> pd.DataFrame:
     """Where each patient's modalities are. The evidence of a patient at `several` sites is the first one's."""
     study, path = run.vertical(holding=LABELS), run.stage(request.screening) / "shared.parquet"
     if not path.exists():
-        own = _blind_list(run, request.screening, LABELS, [])
         ends = {(end.site, end.block): end for end in request.sealed}
         rows = []
         for site, block in ((s, b) for b in study.modalities for s in run.charter.sites_of(b) if (s, b) in ends):
-            found = own.shared(_from_site(run, request, "answer", ends[site, block]))
-            if len(found) < study.alignment.min_shared and not request.screening:
-                raise Refusal(
-                    "The label site shares too few patients with {} (the study's alignment.min_shared). Ids must "
-                    "match exactly: compare their format at both sites, such as prefixes, leading zeros and case.",
-                    site,
-                )
+            found = shared_with(
+                run, request.screening, site, block, _from_site(run, request, "answer", ends[site, block])
+            )
             rows += [(patient, block, site, position) for patient, position in found.items()]
         frame = pd.DataFrame(rows, columns=["patient_id", "block", "site", "position"]).astype({"patient_id": "str"})
         frame["several"] = frame.duplicated(["patient_id", "block"], keep=False)
@@ -169,14 +164,6 @@ def _review_again(run: SiteRun, screening: str) -> None:
     """Unlike a horizontal study, a vertical one reads the export after the run has opened, and in each screening."""
     if not run.rehearsal:
         reviewed(run.folder, run.approval, run.approval.read(quick=True), screening=bool(screening))
-
-
-def _blind_list(run: SiteRun, screening: str, part: str, patients: list[str]) -> BlindList:
-    """The list that was made for this alignment, or a new one of `patients`."""
-    path = run.stage(screening) / f"{part}.list"
-    if not path.exists():
-        write_list(path, BlindList.of(patients, run.vertical(holding=part).alignment.max_patients))
-    return read_list(path)
 
 
 def with_places(samples: Samples, wanted: pd.DataFrame) -> Samples:

@@ -6,7 +6,7 @@ import shutil
 import sqlite3
 import unicodedata
 from collections.abc import Collection
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 
 import pandas as pd
@@ -97,7 +97,7 @@ def purge(folder: SiteFolder) -> None:
             write_frame(path, frame[~frame["patient_id"].isin(gone)])
     for path in folder.path.glob("work/**/*.list"):
         if gone := folder.withdrawn(filter(None, (blinded := read_list(path)).ids)):
-            write_list(path, replace(blinded, ids=[None if id_ in gone else id_ for id_ in blinded.ids]))
+            write_list(path, blinded.without(gone))
     for path in folder.path.glob("runs/*/*/screenings/*.csv"):
         risks = pd.read_csv(path, dtype=str, keep_default_na=False)
         # A spreadsheet's formula characters are written behind an apostrophe.

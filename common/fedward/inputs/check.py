@@ -7,7 +7,7 @@ import pandas as pd
 
 from fedward.data.findings import Findings, Problems
 from fedward.errors import FedwardError
-from fedward.inputs import departures, leakage, patients, variables
+from fedward.inputs import departures, leakage, linkage, patients, variables
 from fedward.inputs.departures import Departure
 from fedward.inputs.joined import absent
 from fedward.inputs.modalities import find_table, read_labels, read_modality
@@ -86,7 +86,7 @@ def check_data(
 
 
 def _check_modalities(study: Study, data: Data, mapping: Mapping, parts: Sequence[str], quick: bool) -> Checked:
-    known = [LABELS, *study.modalities]
+    known, is_site = [LABELS, *study.modalities], bool(parts)
     if not (parts := parts or [part for part in known if find_table(data, part, mapping)]):
         raise FedwardError(f"{data} has none of {', '.join(f'{part}.csv' for part in known)}.")
     findings, labels, problems = {}, None, Problems()
@@ -118,6 +118,10 @@ def _check_modalities(study: Study, data: Data, mapping: Mapping, parts: Sequenc
     if labels is not None and not quick:
         for part, modality in modalities.items():
             findings[part].notes += leakage.in_modality(modality, labels)
+    if isinstance(study, VerticalStudy) and study.alignment.match_on:
+        ids = {} if labels is None else {LABELS: labels["patient_id"].unique().tolist()}
+        ids |= {name: modality.patients for name, modality in modalities.items()}
+        findings["linkage"] = linkage.inspect(study, data, mapping, ids, site=is_site)
     held = patients.of_tables(keys, [modality.reader for modality in modalities.values()])
     return Checked(findings, mapping, labels, None, held, departures.find(compared), compared)
 

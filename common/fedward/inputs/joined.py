@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 from fedward.data.findings import Findings
-from fedward.inputs import subgroups
-from fedward.inputs.modalities import KEYS, find_table, read_modality
+from fedward.inputs import linkage, subgroups
+from fedward.inputs.modalities import KEYS, find_table
 from fedward.location import Data
 from fedward.outcomes import follow_up
 from fedward.samples import Samples
@@ -46,7 +46,7 @@ def read_each(
     found, findings = {}, {name: absent(data, name) for name in study.modalities}
     for name in study.modalities:
         if find_table(data, name, mapping):
-            found[name], findings[name] = read_modality(study, name, data, mapping).samples(wanted, assets, cache)
+            found[name], findings[name] = linkage.samples(study, name, wanted, data, mapping, assets, cache)
     return found, findings
 
 

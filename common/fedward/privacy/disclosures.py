@@ -18,6 +18,13 @@ ASSIGNED = np.dtype(
 # How many of them a site can use, how many it withholds, whether its sample keys differ, and the day of its export.
 MATCH = struct.Struct("<II?I")
 _POINT_BYTES = 32
+_MATCH_KEYS = (
+    "Blinded match keys ({}), and no name, date of birth or id. Both sites learn which of their own patients are "
+    "linked. The label site also learns, for each key of each of its patients, whether exactly one patient of the "
+    "other site has it, and which keys lead to the same one: so it can see that a namesake or a twin is there. Epsilon "
+    "takes the links as given: someone who shares a key with another patient can change whether that one is linked, "
+    "and someone whose record is linked wrongly counts as two patients"
+)
 CLINIC_EVIDENCE = "clinic_evidence"
 
 
@@ -58,8 +65,10 @@ def evidence_sums(study: VerticalStudy, task: Task) -> dict[tuple[str, str], str
 
 
 def _between_sites(study: VerticalStudy) -> list[Disclosure]:
-    patients, samples = study.alignment.max_patients, study.alignment.max_samples
+    patients, samples = study.alignment.points(), study.alignment.max_samples
     ids = "Blinded ids, which show the two sites which patients they share"
+    if match_on := study.alignment.match_on:
+        ids = _MATCH_KEYS.format("; ".join(" + ".join(key) for key in match_on))
     epsilon = study.privacy.epsilon and study.labels.epsilon
     labels = f"Training labels, randomised at label epsilon {epsilon:g}" if epsilon else "The TRUE training labels"
     down = partial(Disclosure, sender="labels", reader="Each site without labels", form="sealed", by_patient=True)

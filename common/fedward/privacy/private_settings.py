@@ -14,7 +14,7 @@ _ANY_VALUE = """
     privacy.describe_epsilon expected_patients split.test split.validation split.test_sites
     federation.quorum federation.deadline federation.patience federation.participation federation.topology
     labels.rule labels.epsilon labels.samples_per_patient
-    alignment.max_patients alignment.max_samples alignment.min_shared
+    alignment.max_patients alignment.max_samples alignment.min_shared alignment.match_on
     training.rounds training.max_rounds training.local_steps training.sample_rate training.batch_size
     training.optimiser training.learning_rate training.schedule training.weight_decay training.proximal_mu
     training.aggregation training.momentum training.averaging training.tolerated_noise training.loss

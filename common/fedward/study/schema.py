@@ -304,6 +304,8 @@ class VerticalStudy(Modalities, _Study):
             raise ValueError(f"sites: exactly one site must hold '{LABELS}'")
         if self.split.by != "patient":
             raise ValueError("split.by: a vertical study splits by patient")
+        if taken := {"date", self.sample_key, *self.endpoint.columns()} & set(self.alignment.columns()):
+            raise ValueError(f"alignment.match_on: the column '{taken.pop()}' does not say who a patient is")
         if self.privacy.noise == "shared":
             raise ValueError("privacy.noise: shared is for horizontal studies")
         if self.privacy.sites_per_patient > 1:

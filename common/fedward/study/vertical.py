@@ -1,6 +1,6 @@
 """The groups of settings that only a vertical study has, beside its modalities."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -28,6 +28,16 @@ class Alignment(Settings):
     max_patients: int = Field(10_000, ge=1, le=200_000)
     max_samples: int = Field(10_000, ge=1, le=400_000)
     min_shared: int = Field(10, ge=1)
+    # For sites that share no id: match keys, each a list of columns, in the order in which they are tried.
+    match_on: tuple[Annotated[tuple[Name, ...], Field(min_length=1)], ...] = Field((), max_length=16)
+
+    def columns(self) -> list[str]:
+        """Those of the match keys, beside the id."""
+        return [*dict.fromkeys(column for key in self.match_on for column in key if column != "patient_id")]
+
+    def points(self) -> int:
+        """The length of a site's blinded list."""
+        return self.max_patients * max(len(self.match_on), 1)
 
 
 class EncoderTraining(Training):
