@@ -146,9 +146,8 @@ def main():
         for statistic in dict.fromkeys(key[2] for key in found):
             own = [trials for key, trials in found.items() if key[2] == statistic]
             every, worst = np.concatenate(own), min(trials[:, 0].mean() for trials in own)
-            print(
-                f"  {statistic:<14}{len(own):>3} figures  held {every[:, 0].mean():.1%}, worst {worst:.1%}  half-width {np.median(every[:, 1]):.3g}"
-            )
+            held, width = every[:, 0].mean(), np.median(every[:, 1])
+            print(f"  {statistic:<14}{len(own):>3} figures  held {held:.1%}, worst {worst:.1%}  half-width {width:.3g}")
 
 
 if __name__ == "__main__":

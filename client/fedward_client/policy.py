@@ -68,7 +68,7 @@ def _plan(approval: Approval, task: Task, rounds: int | None = None) -> Plan:
 
 def check_consent(folder: SiteFolder, approval: Approval, task: Task) -> None:
     if task not in approval.tasks:
-        raise Refusal("This site has not approved this task. Its operator can, with `fedward-client join`.")
+        raise Refusal("This site has not approved this task. Its operator can, with `fedward-client join --task`.")
     if folder.runs_left(approval, task) < 1:
         raise Refusal("This site has approved no further run. Its operator can, with `fedward-client join`.")
 
@@ -161,7 +161,7 @@ class Proposal:
         dates: int | None = None,
         other_patients: bool = False,
     ) -> "Proposal":
-        """What is left out stays as it was last approved, but for the `runs` and the `tasks`: by default, all."""
+        """What is left out stays as it was last approved. At first, every task is approved."""
         stop_if_behind(folder)
         kit = open_kit(folder, kit_path)
         charter = Charter.parse(kit.charter, kit_path)
@@ -179,6 +179,13 @@ class Proposal:
         fields |= {key: value for key, value in given.items() if value is not None}
         fields |= {"id": secrets.token_hex(8), "kit": kit, "data": data.resolve(), "runs": runs, "allow_exact": False}
         chosen = {check_task(charter.study, task) for task in tasks}
+        if (
+            not chosen
+            and before
+            and "tasks" in before.model_fields_set
+            and before.tasks != tasks_of(before.charter.study)
+        ):
+            chosen = set(before.tasks) & set(tasks_of(charter.study))
         fields["tasks"] = [task for task in tasks_of(charter.study) if task in chosen or not chosen]
         fields |= {"mapping": checked.mapping, "given_mapping": mapping}
         approval = Approval.parse({"dataset": DEFAULT_DATASET} | fields, "join")

@@ -48,14 +48,9 @@ def _estimated(name: str, feature: Feature, rows: dict[tuple[str, str, str], Row
             (row,) = shares.values()
             return {"centre": _share(row)} if _excludes(row, feature.centre) else {}
         stated = feature.shares or dict.fromkeys(shares, 1 / len(shares))
-        if not any(_excludes(row, stated.get(level, 0)) for level, row in shares.items()):
-            return {}
-        return {
-            "shares": {
-                level: round(row["value"] / sum(r["value"] for r in shares.values()), 3)
-                for level, row in shares.items()
-            }
-        }
+        new = {level: _share(row) for level, row in shares.items() if _excludes(row, stated.get(level, 0))}
+        whole = sum((stated | new).values())
+        return {"shares": {level: round(share / whole, 3) for level, share in (stated | new).items()}} if new else {}
     cut = (name, "", "beyond_limits") in rows
     mean, spread = (rows[name, "", WINSORISED + statistic if cut else statistic] for statistic in names_of(feature))
     found = {}

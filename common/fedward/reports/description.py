@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from scipy.optimize import isotonic_regression
 
 from fedward.privacy.description import LIMIT, Description, Sums, even_share, levels_of
 from fedward.study.cohort import Feature
@@ -137,7 +138,20 @@ def _curves(query: Description, cells: np.ndarray, random: np.random.Generator |
     free = np.cumprod(np.vstack([np.ones(cells.shape[1]), 1 - hazards.sum(axis=0)[:-1]]), axis=0)
     for name, risks in zip((EVENTS, "competing event"), np.cumsum(free * hazards, axis=1), strict=False):
         points = [_interval(risk, risk, risk, known, 0, 1) for risk, known in zip(risks, usable, strict=True)]
-        yield {"of": name, "days": query.days} | {key: [point[key] for point in points] for key in points[0]}
+        yield {"of": name, "days": query.days} | _rising(points)
+
+
+def _rising(points: list[Row]) -> Row:
+    """Noise can make a cumulative risk fall. Isotonic regression mends that, and trusts the narrower intervals more."""
+    value, low, high = (np.array([point[key] for point in points], float) for key in ("value", "low", "high"))
+    if (known := ~np.isnan(value)).any():
+        value[known] = isotonic_regression(value[known], weights=(high - low + 1e-9)[known] ** -2).x
+    low, high = np.fmin(np.maximum.accumulate(low), value), np.maximum.accumulate(np.fmax(high, value))
+    return {
+        "value": [v if k else None for v, k in zip(value.tolist(), known, strict=True)],
+        "low": low.tolist(),
+        "high": high.tolist(),
+    }
 
 
 def _count(draws: np.ndarray) -> Row:

@@ -66,7 +66,9 @@ def exact(study: Study, query: Description, patients: Samples) -> Figures:
     own |= {(row["variable"], row["level"], row["statistic"]): row["value"] for row in found["table1"]}
     own |= {(c["of"], day): value for c in found["curves"] for day, value in zip(c["days"], c["value"], strict=True)}
     for name, feature, values in _variables(query, patients):
-        if feature.kind == "number" and len(known := values[~np.isnan(values)]):
+        if not len(known := values[~np.isnan(values)]):
+            own = {key: value for key, value in own.items() if key[0] != name or key[-1] == "missing"}
+        elif feature.kind == "number":
             mean, spread = names_of(feature)
             own[name, "", mean] = in_units(feature, float(known.mean()))
             own[name, "", spread] = spread_in_units(feature, float(known.std()))
