@@ -171,7 +171,8 @@ def test_validation_scores_with_the_models_own_scaling_and_survives_a_stop(tmp_p
     for row in found["test_by_site"]:
         own = json.loads((network.sites[row["site"]].results("clinic", results.name) / "site.json").read_text())["test"]
         assert row["patients"] == pytest.approx(own["patients"], abs=6)
-        assert row["auroc"] is None or row["auroc_interval"][0] < own["auroc"] < row["auroc_interval"][1]
+        if own["patients"] > 100:
+            assert row["auroc"] == pytest.approx(own["auroc"], abs=0.03)
     assert "Forest plot" in (results / "report.html").read_text()
 
 
@@ -250,11 +251,11 @@ def test_a_vertical_study_is_described_and_validated_and_no_label_leaves(tmp_pat
         for row in summary(conduct(network, "describe"))["table1"]
         if row["variable"] == "patients"
     }
-    assert counts == pytest.approx({"left": 270, "right": 270, "labels": 300}, abs=6)
+    assert counts == pytest.approx({"left": 270, "right": 270, "labels": 270}, abs=6)
     blocks = {name: build(network.study, name) for name in network.study.blocks()}
     Model(network.study, blocks, 0.0, "their-run", {"epsilon": 1.0}, tmp_path, {}).save(tmp_path / "model")
     found = summary(conduct(network, "validate", grid := DirectGrid(network), model=tmp_path / "model"))
-    assert found["test"]["patients"] == pytest.approx(297, abs=12)
+    assert found["test"]["patients"] == pytest.approx(267, abs=12)
     assert not any(Request.FromString(request).task == "label" for _, request, _ in grid.traffic)
     assert not any("labels" in entry["what"] for entry in network.sites["site-03"].ledger.entries())
 

@@ -20,6 +20,7 @@ SHARED_NOISE = (
 
 def statement(study: Study, plan: Plan) -> dict[str, Any]:
     """The `privacy` part of summary.json. An epsilon is None where there is no bound."""
+    trains_apart = plan.task == TRAIN and study.split.test_sites
     found: dict[str, Any] = {
         "task": plan.task,
         "epsilon": bounded(plan.epsilon()),
@@ -30,7 +31,7 @@ def statement(study: Study, plan: Plan) -> dict[str, Any]:
         "releases": [
             {
                 "name": m.name,
-                "patients": "all" if m.patients == (0, 1) else "training" if m.patients[0] else "test",
+                "patients": "training" if m.patients[0] or trains_apart else "all" if m.patients[1] == 1 else "test",
                 "noise_multiplier": m.noise,
                 "sample_rate": m.sample_rate,
                 "steps": m.steps * m.releases,

@@ -23,7 +23,7 @@ _DRAWS = 4000
 # The percent of draws beyond each end of a 95% interval. It leaves a margin for the error in so many draws.
 _TAIL = 2.0
 # In deviations of the noise: from here on, values beyond the limit are taken to exist.
-_SURE = 3.5
+_SURE = 4
 
 
 def estimates(query: Description, total: np.ndarray, noise: float, radius: float) -> dict[str, list[Row]]:

@@ -79,6 +79,7 @@ def scoring_study(study: Study, trained: Study) -> Study:
         changes |= {"features": features, "window": trained.window, "model": trained.model}
     elif isinstance(study, VerticalStudy) and isinstance(trained, VerticalStudy):
         changes["fusion"] = trained.fusion.model_copy(update={"training": study.fusion.training})
+        changes["clinic_model"] = False
     return study.model_copy(update=changes)
 
 

@@ -68,17 +68,12 @@ class Validating(Untrained):
         state.summary = self.heading(state.members if self.is_vertical else tested, synthetic=synthetic) | found
 
     def means(self, requests: Sequence[Request], lengths: Sequence[int]) -> list[Mean | None]:
-        """Each sum is kept, with each site's part of it. After a restart, a later step is then asked for as before."""
-        (request,), state = requests, self.state
-        step = f"{request.task} {request.step}"
-        if step not in state.arrays:
-            if not (mean := super().means(requests, lengths)[0]):
-                return [None]
-            state.arrays |= self._parts(request, mean.sites, lengths[0])
-            state.arrays[step] = np.append(mean.values, mean.noise)
-            state.summed[step] = mean.sites
-            state.save(self.folder)
-        return [Mean(state.arrays[step][:-1], float(state.arrays[step][-1]), state.summed[step])]
+        """With each sum, the checkpoint gets its sites and their parts of it."""
+        (request,), found = requests, super().means(requests, lengths)
+        if mean := found[0]:
+            self.state.arrays |= self._parts(request, mean.sites, lengths[0])
+            self.state.summed[f"{request.task} {request.step}"] = mean.sites
+        return found
 
     def _parts(self, request: Request, sites: list[str], length: int) -> dict[str, np.ndarray]:
         """Each site's own sum, which has its full noise. It is the stored answer, so it costs nothing more."""
@@ -99,7 +94,7 @@ class Validating(Untrained):
             if (total := self.state.arrays.get(f"{name} at {site}")) is None:
                 return {"site": site, "exact": False, "auroc": None, "note": "its own part could not be opened"}
             own[name] = answer._replace(
-                total=total, noise=self.plan[answer.name].noise, sizes=(self.divisor(self.last, [site]),)
+                total=total, noise=self.plan[answer.name].noise, sizes=(self.state.sizes[self.last][site],)
             )
         figures = noised.figures(self.study, self.plan, own)
         return {"site": site} | {key: value for key, value in figures.items() if key not in _POOLED_ONLY}
@@ -126,7 +121,16 @@ class WithTestSites(Coordinator):
         if "test_sites" not in state.summary:
             own.arrays |= {self.last: state.arrays[self.last], f"{self.last}/baseline": self.baseline}
             own.intercept, own.linear_only = state.intercept, state.linear_only
-            self._testing().test()
+            testing = self._testing()
+            if "sizes" not in own.steps_done:  # a site that has joined again since has forgotten the run
+                testing.admit()
+            testing.test()
+            for key in ("releases", "leaves"):
+                listed = state.summary["privacy"][key]
+                tested = [
+                    row | {"patients": "test"} if key == "releases" else row for row in own.summary["privacy"][key]
+                ]
+                listed += [row for row in tested if row not in listed]
             state.summary |= {key: own.summary[key] for key in ("test", "test_by_site")}
             state.summary["test_sites"] = own.summary["site_names"]
             state.summary["absent_sites"] += own.summary["absent_sites"]
