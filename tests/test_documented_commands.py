@@ -40,9 +40,10 @@ THREE_SITES = "sites=[{holds: [notes, signals]}, {holds: [images]}, {holds: [lab
 USUAL_IMAGES = {"kind": "image", "reference": "synthetic:glaucoma"}
 
 # A line that ends in & runs beside the next. `smaller` adds `--yes` to `join`.
-JOIN = """
+TASKS = "--task train --task describe --task validate"
+JOIN = f"""
 fedward-client join --dir north server/kits/ms/north.kit --data visits.csv --fingerprint FINGERPRINT --runs 3
-fedward-client join --dir south server/kits/ms/south.kit --data south.csv --runs 3 --allow-shared-noise
+fedward-client join --dir south server/kits/ms/south.kit --data south.csv --runs 3 --allow-shared-noise {TASKS}
 """
 HORIZONTAL = f"""
 fedward-server init --dir server --address ADDRESS
@@ -51,7 +52,7 @@ fedward-client init --dir south --name south
 fedward-client init --dir east --name east
 fedward-server enroll --dir server ms north/north.request.json south/south.request.json east/east.request.json
 fedward-server enroll --dir server ms --remove east
-fedward-server enroll --dir server ms --set privacy.epsilon=1
+fedward-server enroll --dir server ms --set privacy.epsilon=1 --patients 120
 fedward-server revoke --dir server ms south
 fedward-server renew --dir server ms south --reinstate
 {JOIN}
@@ -67,7 +68,9 @@ fedward-client check --dir north
 fedward-client run --dir north --device cpu &
 fedward-client run --dir south &
 wait fedward-server run
+fedward-server describe --dir server ms --new-run --abandon
 fedward-server run --dir server ms
+fedward-server validate --dir server ms --model MODEL
 fedward-server run --dir server ms --new-run
 fedward-server run --dir server ms --new-run --from last
 wait fedward-client run
@@ -194,6 +197,8 @@ class Shell:
         assert process.exitcode == 0 and "Traceback" not in output, f"{command}\n{output}"
         if fingerprint := re.search(r"^Fingerprint (\S+)$", output, re.MULTILINE):
             self.words["FINGERPRINT"] = fingerprint[1]
+        if model := re.search(r"^Model: +(\S+)$", output, re.MULTILINE):
+            self.words["MODEL"] = model[1]
         return output
 
     def run(self, command):
