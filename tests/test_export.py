@@ -110,6 +110,14 @@ def test_coefficients_give_the_risks_of_tables_side_by_side(tmp_path):
     np.testing.assert_allclose(found, table["risk"], atol=1e-5, rtol=0)
 
 
+def test_a_report_on_modalities_side_by_side_has_their_equation_and_subgroups(tmp_path):
+    study, data = modalities(tmp_path, horizontal=True)
+    found = api.evaluate(random_model(study), data, tmp_path / "report")
+    assert {("left", "present"), ("left", "missing")} <= {(row["by"], row["group"]) for row in found["subgroups"]}
+    assert found["own_model"]["ranking"]["own"] > 0.7
+    assert "left: a" in pd.read_csv(tmp_path / "report/report-tables/equation.csv")["Term"].tolist()
+
+
 def test_a_model_that_is_not_linear_has_no_coefficients(tmp_path):
     random_model("ms", *SMALL_MS).save(tmp_path / "deep")
     random_model(modalities(tmp_path, horizontal=True, signal=True)[0]).save(tmp_path / "signal")

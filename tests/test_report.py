@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import subprocess
+from dataclasses import replace
 from html import unescape
 
 import numpy as np
@@ -18,9 +19,10 @@ from sklearn.linear_model import LogisticRegression
 from fedward.inputs.visits.windows import read_windows
 from fedward.papers.closeness import closeness
 from fedward.privacy.split import in_test
-from fedward.reports import bootstrap, convergence, local, metrics
+from fedward.reports import bootstrap, convergence, local, metrics, plots
 from fedward.reports.metrics import Scores
-from fedward.reports.report import by_site, write_report
+from fedward.reports.report import by_site, page_of, write_report
+from fedward.reports.tables import tables_of
 from fedward.study.mapping import Mapping
 from fedward.training.build import build
 from fedward.training.trained import Model
@@ -238,6 +240,35 @@ def test_the_report_leads_with_what_default_sites_get_and_each_table_is_a_csv(ti
     table = pd.read_csv(folder / "report-tables/exact-performance.csv", index_col="Measure")
     assert table.loc["C-index within sites"].tolist() == pytest.approx([test["c_index"], *test["c_index_interval"]])
     assert (sites[0] / "report-tables").stat().st_mode & 0o077 == 0
+
+
+def hidden(test, random):
+    """With about half of its figures hidden by the noise."""
+    gone = [key for key in test if f"{key}_interval" in test and random.random() < 0.5]
+    kept = {key: value for key, value in test.items() if key.removesuffix("_interval") not in gone}
+    parts = {key: [hidden(row, random) for row in test[key]] for key in ("by_horizon", "subgroups") if key in test}
+    return kept | parts | dict.fromkeys(gone)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_whatever_the_noise_hides_the_page_is_whole_and_no_estimate_lacks_its_interval(timed, exact, seed, monkeypatch):
+    monkeypatch.setattr(plots, "plot", lambda *_, **__: "")
+    network, folder, _ = (timed, exact)[seed % 2]
+    found = {key: value for key, value in summary(folder).items() if key not in ("cohort", "subgroups")}
+    found["test"] = hidden(found.pop("noised_test"), np.random.default_rng(seed))
+    found["too_small"] = {"words": "It is too small.", "would_help": ["More patients"]}
+    page = page_of(network.study, found)
+    assert "It is too small." in page and not re.search(r"\b(None|nan|not defined)\b|: \.", page)
+    if (table := tables_of(page).get("private-performance")) is not None:
+        assert table["Estimate"].notna().equals(table["Estimate low"].notna())
+
+
+def test_a_site_with_no_test_patients_says_that_the_comparison_flatters_the_shared_model(timed, tmp_path):
+    network, folder, _ = timed
+    samples = read_windows(network.study, *network.shards["site-01"]).samples
+    held = {"predictor": replace(samples, keys=samples.keys.assign(test=False))}
+    local.write_site_report(tmp_path, Model.load(folder), "north", held, summary(folder))
+    assert "no patient was held out for the test" in words(tmp_path) and "which flatters it" in words(tmp_path)
 
 
 def test_a_report_that_fails_does_not_keep_a_sites_patient_files(tmp_path, monkeypatch):

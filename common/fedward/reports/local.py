@@ -18,7 +18,8 @@ from fedward.reports.exact import Results, View, show
 from fedward.reports.metrics import NAMES
 from fedward.reports.plots import DENSITY_EDGES
 from fedward.reports.report import SITE_SUMMARY, ranked, write_page
-from fedward.reports.summary import of_subgroup, summarise
+from fedward.reports.summary import of_concordance, of_subgroup, summarise
+from fedward.reports.survival import concordance_sums
 from fedward.reports.tested import Tested
 from fedward.samples import Samples
 from fedward.study.schema import HorizontalStudy, VerticalStudy
@@ -126,6 +127,8 @@ def _partners(model: Model, test: Samples, shared: pd.DataFrame) -> Iterator[Fig
         if len(part):
             logits, tested = _logits(model, part), _tested(model, part)
             measured = tested.figures(model.threshold, model.study.event_rate, few=True)
+            if part.follow_up is not None:
+                measured |= of_concordance(concordance_sums(part.follow_up, logits, part.patients()), tested)
             loss = None if model.study.horizons else _loss(part.label, logits)
             yield _standing(f"{site}: {block}", tested.counted(), measured, loss, _confidence(logits))
 

@@ -36,8 +36,9 @@ def plots_of(summary: dict[str, Any], tests: dict[str, dict[str, Any]]) -> dict[
     logits = {name: [encoder["logits"]] for name, encoder in summary.get("encoders", {}).items()}
     if rows := summary.get("densities") or logits:
         found["densities"] = plot(_densities, rows, size=(_WIDE, 1.1 + 0.5 * len(rows)), fit=False)
-    if sites := [site for site in summary.get("by_site", ()) if site["auroc"] is not None]:
-        found["by_site"] = plot(_by_site, sites, test["auroc"], size=(_WIDE, 1 + 0.25 * len(sites)))
+    key = "c_index" if "c_index" in test else "auroc"
+    if sites := [site for site in summary.get("by_site", ()) if site.get(key) is not None]:
+        found["by_site"] = plot(_by_site, sites, key, test[key], size=(_WIDE, 1 + 0.25 * len(sites)))
     if summary.get("test_by_site"):
         found["forest"] = forest_plot(summary | {"test": tests.get("private", test)})
     return found
@@ -130,11 +131,11 @@ def _densities(axes: Axes, rows: dict[str, list[list[float]]]) -> None:
         axes.legend(loc="upper right", ncols=2, borderaxespad=0)
 
 
-def _by_site(axes: Axes, sites: list[dict[str, Any]], overall: float | None) -> None:
+def _by_site(axes: Axes, sites: list[dict[str, Any]], key: str, overall: float | None) -> None:
     for place, site in enumerate(sites):
-        axes.hlines(-place, *site.get("auroc_interval", [site["auroc"]] * 2), color=COLOURS[0])
-    axes.plot([site["auroc"] for site in sites], -np.arange(len(sites)), "o")
+        axes.hlines(-place, *site.get(f"{key}_interval", [site[key]] * 2), color=COLOURS[0])
+    axes.plot([site[key] for site in sites], -np.arange(len(sites)), "o")
     if overall is not None:
         axes.axvline(overall, **_GUIDE)
     axes.set_yticks(-np.arange(len(sites)), [site["site"][:30] for site in sites])
-    axes.set(xlabel="AUROC", xlim=_UNIT, ylim=(0.4 - len(sites), 0.6))
+    axes.set(xlabel="AUROC" if key == "auroc" else "C-index", xlim=_UNIT, ylim=(0.4 - len(sites), 0.6))

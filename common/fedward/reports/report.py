@@ -40,6 +40,7 @@ def page_of(study: Study, summary: dict[str, Any], model: Model | None = None) -
     values = {
         "study": study,
         "vertical": study.kind == "vertical",
+        "several_sites": study.kind == "horizontal" and not summary.get("local") and summary.get("sites", 0) > 1,
         "unit": _unit(study),
         "tests": tests,
         "with_figures": [name for name, own in tests.items() if any(own.get(key) is not None for key in headlines)],
@@ -95,16 +96,17 @@ def _equation(model: Model) -> dict[str, Any]:
 
 
 def by_site(folders: Iterable[Path]) -> list[dict[str, Any]]:
-    """Each tested site's own figures, best AUROC first. Only a simulation holds its sites' result folders."""
+    """Each tested site's own figures, the best first. Only a simulation holds its sites' result folders."""
     paths = sorted(path for folder in folders if (path := folder / SITE_SUMMARY).exists())
     sites = [own for path in paths if "standing" in (own := json.loads(path.read_bytes()))]
     return ranked([row for own in sites for row in own.get("by_site", [own["standing"]])])
 
 
 def ranked(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """A site with no AUROC has no rank, and comes last."""
-    known = [row["auroc"] for row in rows if row["auroc"] is not None]
-    ranks = [None if row["auroc"] is None else 1 + sum(other > row["auroc"] for other in known) for row in rows]
+    """By AUROC or, for time to event, by C-index. A site with none has no rank, and comes last."""
+    values = [row.get("c_index", row["auroc"]) for row in rows]
+    known = [value for value in values if value is not None]
+    ranks = [None if value is None else 1 + sum(other > value for other in known) for value in values]
     return sorted(
         (row | {"rank": rank} for row, rank in zip(rows, ranks, strict=True)),
         key=lambda row: row["rank"] or len(rows) + 1,

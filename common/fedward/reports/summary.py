@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from scipy.special import expit
 
 from fedward.reports import bootstrap, metrics, survival
@@ -25,7 +26,8 @@ def summarise(study: Study, results: Results, threshold: float, baseline: Sequen
     if "confusion" in test:
         test |= metrics.curves(whole.scores)
     if study.horizons:
-        test |= _concordance(results) | {"by_horizon": _by_horizon(study, results, test, threshold, baseline)}
+        test |= of_concordance(results.concordance, whole)
+        test |= {"by_horizon": _by_horizon(study, results, test, threshold, baseline)}
     cohort = {"training": dict(zip(COUNTS, map(int, results.training), strict=True)), "test": whole.counted()}
     summary: Figures = {"test": test, "cohort": cohort}
     groups = {part: tested for part, tested in results.tested.items() if isinstance(part, Group)}
@@ -73,11 +75,11 @@ def _figures(study: Study, tested: Tested, threshold: float, offset: float = 0) 
     return found
 
 
-def _concordance(results: Results) -> Figures:
-    if (found := survival.concordance(results.concordance)) is None:
+def of_concordance(sums: np.ndarray, tested: Tested) -> Figures:
+    if (found := survival.concordance(sums)) is None:
         return {"c_index": None}
     value, interval = found
-    if results.whole.counts[0] < bootstrap.FEWEST_PATIENTS:
+    if tested.counts[0] < bootstrap.FEWEST_PATIENTS:
         return {"c_index": value}
     return {"c_index": value, "c_index_interval": interval}
 
