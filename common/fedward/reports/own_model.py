@@ -5,12 +5,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from scipy.special import expit, stdtrit
+from torch import nn
 
 from fedward.reports import survival
 from fedward.reports.metrics import enough, patients_by_outcome
 from fedward.samples import Samples
 from fedward.study.schema import PREDICTOR, HorizontalStudy
 from fedward.training import ridge
+from fedward.training.block import Block
 from fedward.training.build import build
 from fedward.training.hazard import Hazard
 
@@ -61,12 +63,15 @@ def cross_validated(study: HorizontalStudy, samples: Samples) -> np.ndarray:
 
 
 def _linear_inputs(study: HorizontalStudy, samples: Samples) -> tuple[np.ndarray, np.ndarray]:
-    """What the output layer of the study's untrained linear model reads, and its weights."""
+    """What the output layers of the study's untrained linear model read, and their weights."""
     linear = study.model.model_copy(update={"deep_weight": 0.0, "linear_path": True})
-    block, read = build(study.model_copy(update={"model": linear}), PREDICTOR), []
-    block.head.register_forward_pre_hook(lambda _, given: read.append(given[0].cpu().numpy()))
+    block = build(study.model_copy(update={"model": linear}), PREDICTOR)
+    read: dict[nn.Module, list[np.ndarray]] = {part.head: [] for part in block.modules() if isinstance(part, Block)}
+    for head in read:
+        head.register_forward_pre_hook(lambda layer, given: read[layer].append(given[0].cpu().numpy()))
     block.logits(samples)
-    return np.concatenate(read).astype(float), block.head.weight[0].cpu().numpy()
+    weights = [head.get_parameter("weight")[0].cpu().numpy() for head in read]
+    return np.hstack([np.concatenate(batches) for batches in read.values()]).astype(float), np.concatenate(weights)
 
 
 def ranking(samples: Samples, logits: dict[str, np.ndarray]) -> dict[str, Any] | None:
