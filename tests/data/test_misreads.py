@@ -228,3 +228,10 @@ def test_repeated_notes_are_summed_up(tmp_path):
     rows = "|".join(f"p{number},999" for number in range(300))
     found = check_data(EYES, folder(tmp_path, clinic=f"patient_id,iop|{rows}|q,"), Mapping()).findings["clinic"]
     assert len(found.notes) == 2 and "299 more rows" in found.notes[0] and len(found.details) == 301
+
+
+def test_a_file_that_is_given_is_the_visit_table_whatever_file_the_mapping_names(tmp_path):
+    header = "patient_id,visit_date,edss,relapse"
+    folder(tmp_path, visits=f"{header}|old,2020-01-01,2,0", fresh=f"{header}|new,2020-01-01,2,0")
+    found = read_windows(MS, tmp_path / "fresh.csv", mapping("tables: {visits: {file: visits.csv}}"), labelled=False)
+    assert found.visits.ids.tolist() == ["new"]

@@ -6,6 +6,7 @@ import gzip
 import sqlite3
 import tempfile
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -153,3 +154,14 @@ def test_value_labels_say_what_codes_mean(tmp_path, write):
             "t2_lesion_count": [4, -1, 5],
             "t2_lesion_volume": [10.5, 3, 3],
         }
+
+
+def test_a_sas_data_set_gives_its_text_dates_and_numbers(tmp_path):
+    """ReadStat's C library wrote the file: Python has no writer."""
+    packed = Path(__file__).with_name("made-up.sas7bdat.gz")
+    (path := tmp_path / packed.stem).write_bytes(gzip.decompress(packed.read_bytes()))
+    table = read_table(path, Mapping(), required=["patient_id", "day", "moment", "edss"])
+    assert table.ids("patient_id").tolist() == ["007", "Ä2"] and table.text("edss").tolist() == ["2.5", ""]
+    assert table.dates("day").tolist() == table.dates("moment").tolist() == [datetime.date(2020, 1, 15), None]
+    with pytest.raises(FedwardError, match="unpacked first"):
+        read_table(packed, Mapping())

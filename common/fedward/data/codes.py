@@ -19,7 +19,7 @@ MISSING = (
 # A value label that says that its code is no value.
 MISSING_LABEL = r"(?i)missing|unknown|refused|don.t know|not (known|done|available|applicable|recorded|assessed)"
 _NUMBER, _THOUSANDS = (
-    re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)"),
+    re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][+-]?[0-9]{1,3})?"),
     re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}"),
 )
 _FILLING, _MANY = "[^a-z1-9]", 1000
@@ -37,7 +37,10 @@ def look_up(
         return {}
     if len(values) > _MANY and not loosely:  # a first sieve: a match is alike in its letters and digits, zeros aside
         skeletons = [re.sub(_FILLING, "", unicodedata.normalize("NFC", code).lower()) for code in meanings]
-        values = values[values.str.normalize("NFC").str.lower().str.replace(_FILLING, "", regex=True).isin(skeletons)]
+        values = values[
+            values.str.normalize("NFC").str.lower().str.replace(_FILLING, "", regex=True).isin(skeletons)
+            | values.str.contains("[0-9][eE]")
+        ]
 
     def forms(text: str, mark: str | None) -> list[tuple[str, object]]:
         found = {"typed": text, "loose": (loosely or str.lower)(unicodedata.normalize("NFC", text))}

@@ -64,7 +64,9 @@ class Source:
         if path or self.database:
             return path
         if not isinstance(self.data, Path) or not self.data.is_dir():
-            return self._in_file(name)
+            if self.main:
+                return None
+            raise FedwardError(f"{self.data} is not a folder. A study of modalities reads a folder of tables.")
         names = {f"{name.lower()}{suffix}" for suffix in SUFFIXES}
         found = sorted(path for path in self.data.iterdir() if path.name.lower() in names)
         if len(found) > 1:
@@ -74,12 +76,6 @@ class Source:
 
     def subfolder(self, name: str) -> Path | None:
         return self.folder / name if self.folder and (self.folder / name).is_dir() else None
-
-    def _in_file(self, name: str) -> Origin | None:
-        """The table, if `data` is one file."""
-        raise FedwardError(
-            f"{self.data} is not a folder. A study of modalities reads a folder with one table for each."
-        )
 
     def lacks(self, name: str) -> FedwardError:
         if self.database:

@@ -74,14 +74,13 @@ class VisitSource(Source):
     def _is_file(self) -> bool:
         return isinstance(self.data, Path) and not self.data.is_dir() and not self.database
 
-    def _in_file(self, name: str) -> Origin | None:
-        return self.data if name == self.main and isinstance(self.data, Path) else None
-
     def find(self, name: str) -> Origin | None:
         """A table can also be another sheet, or other rows, of the visit table's file."""
+        if name == self.main and isinstance(self.data, Path) and self._is_file() and not self.settings(name).query:
+            return self.data  # whatever `file` an earlier export had
         if (found := super().find(name)) or name == self.main:
             return found
-        entry, visits = self.mapping.entry(name), super().find(self.main)
+        entry, visits = self.mapping.entry(name), self.find(self.main)
         in_workbook = entry.sheet and isinstance(visits, Path) and visits.suffix.lower() in workbooks.SUFFIXES
         return visits if in_workbook or entry.rows else None
 
@@ -104,14 +103,9 @@ class VisitSource(Source):
         return [TIME] if name == VISITS else [self.rule.tables.get(name, f"{name}_date"), "date"]
 
     def columns(self, name: str) -> list[str]:
-        own = (
-            [*self.rule.columns(), *self.grouping]
-            if name in (VISITS, PATIENTS)
-            else [STOP]
-            if name == TREATMENTS
-            else []
-        )
-        return [PATIENT, *self.times(name), *own, *([] if name in self.rule.events else self.measured)]
+        own = [*self.rule.columns(), *self.grouping] if name in (VISITS, PATIENTS) else []
+        stop = [STOP] if name == TREATMENTS else []
+        return [PATIENT, *self.times(name), *stop, *own, *([] if name in self.rule.events else self.measured)]
 
     def spare(self, name: str) -> list[str]:
         """The columns that are of use only in some exports."""
