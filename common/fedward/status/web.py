@@ -44,7 +44,7 @@ def serve(look: Callable[[], View], address: str, *, private_reports: bool) -> N
     name, key = f"[{host}]" if ":" in host else host, secrets.token_urlsafe(16) if private_reports else ""
     if not local:
         log.warning("Whoever reaches %s can read the page. It has no password and no TLS.", address)
-    log.info("The page is http://%s:%d/%s and the metrics are at /metrics.", name, port, key and f"?key={key}")
+    print(f"The page is http://{name}:{port}/{key and f'?key={key}'} and the metrics are at /metrics.", flush=True)
     # Without the check of the host's name, a web page in the operator's browser could read this one (DNS rebinding).
     app = application(look, key, hosts=[name, "127.0.0.1", "localhost"] if local else ["*"])
     config = uvicorn.Config(app, log_level="error", lifespan="off", ws="none", server_header=False)
