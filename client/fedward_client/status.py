@@ -13,6 +13,7 @@ from fedward.errors import printable
 from fedward.privacy.statement import bounded
 from fedward.status.live import read_status, step_in_words
 from fedward.status.view import Panel, RunRow, View, epsilon_in_words, time_left
+from fedward_client.storage import queue
 from fedward_client.storage.folder import SiteFolder
 
 _STATES = {"offered": "admitted", "started": "unfinished", "finished": "finished", "closed": "ended unfinished"}
@@ -67,6 +68,8 @@ class Watcher:
         view.fields["datasets"], studies = self._budgets, live["studies"] if live else {}
         for study in folder.studies():
             _add_study(view, study, studies.get(study), folder.runs_left(folder.approval(study)))
+            if words := queue.in_words(folder, study):
+                view.panels[-1].facts["Queue"] = words
         for work in live["work"] if live else ():
             facts = {"Done": f"{work['share']:.0%}", "Time left": time_left(work["seconds_left"], "this")}
             view.panels.append(Panel(work["what"], facts, work["share"]))

@@ -1,11 +1,13 @@
 """Asking sites and waiting for them: quorum, deadlines, and the encrypted sum."""
 
 import logging
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -55,10 +57,11 @@ class Federation:
         self.grid, self.charter, self.run_id, self.audit = grid, charter, run_id, audit
         self.nodes = nodes(charter)
         self.settings = charter.study.federation
+        self.deadline = self.settings.deadline
         self.key: Key | None = None
         self.histories = Histories(audit.path.parent)
-        # For the status: the step that is being collected with the number of sites that it needs, and the rounds' pace.
-        self.waiting: tuple[Asked, int] | None = None
+        # For the status: the step that is being collected with its quorum and deadline, and the rounds' pace.
+        self.waiting: tuple[Asked, int, float] | None = None
         self.progress: dict[str, float | None] = {}
         grid.names = {node: site for site, node in self.nodes.items()}
 
@@ -91,7 +94,14 @@ class Federation:
         return self._ask(next(iter(requests.values()), Request()), payloads)
 
     def collect(
-        self, asked: Asked, take: Take, *, need: int, patient: bool = False, unanimous: bool = False
+        self,
+        asked: Asked,
+        take: Take,
+        *,
+        need: int,
+        patient: bool = False,
+        unanimous: bool = False,
+        deadline: float | None = None,
     ) -> list[str]:
         """Hand each reply to `take`, which may refuse it, and return the sites whose replies were taken.
 
@@ -101,7 +111,8 @@ class Federation:
         waiting, attempts, notice = asked.waiting, Counter[str](), _Notice(asked.task)
         taken: dict[str, int] = {}
         refusals: dict[str, str] = {}
-        exhausted, self.waiting = False, (asked, need)
+        exhausted, deadline = False, deadline or self.deadline
+        self.waiting = asked, need, deadline
         try:
             while waiting:
                 for message in self.grid.pull_messages(waiting):
@@ -123,7 +134,7 @@ class Federation:
                         else:
                             refusals[site] = str(problem)
                 waited, lost = time.monotonic() - asked.at, list(filter(self.lost, waiting.values()))
-                late = waited > self.settings.deadline
+                late = waited > deadline
                 if refusals and (unanimous or len(taken) + len(waiting) < need):
                     break
                 if len(taken) >= need and (late or (len(lost) == len(waiting) and not patient)):
@@ -132,7 +143,8 @@ class Federation:
                     notice.give(list(waiting.values()), need)
                 elif patient or len(taken) + len(waiting) - len(lost) < need:
                     notice.give(lost, need)
-                notice.still_working([site for site in waiting.values() if site not in lost], waited)
+                if deadline < math.inf:
+                    notice.still_working([site for site in waiting.values() if site not in lost], waited)
         finally:
             self.waiting = None
             self.grid.withdraw(waiting)
@@ -150,7 +162,7 @@ class Federation:
             log.warning("Going on without %s at the step '%s'.", ", ".join(waiting.values()), asked.task)
         return [site for site in asked.payloads if site in taken]
 
-    def replies(self, asked: Asked, *, need: int, check: Take | None = None, **manner: bool) -> dict[str, Reply]:
+    def replies(self, asked: Asked, *, need: int, check: Take | None = None, **manner: Any) -> dict[str, Reply]:
         """`collect`, keeping the replies that `check` does not refuse."""
         found: dict[str, Reply] = {}
 
@@ -164,7 +176,7 @@ class Federation:
     def one(self, site: str, request: Request, check: Take | None = None) -> Reply:
         return self.replies(self.ask([site], request), need=1, check=check)[site]
 
-    def add(self, asked: Asked, *, length: int, need: int) -> tuple[Encrypted, list[str]]:
+    def add(self, asked: Asked, *, length: int, need: int, **manner: Any) -> tuple[Encrypted, list[str]]:
         """Add the sites' encrypted vectors as they come."""
         running = RunningSum()
 
@@ -173,7 +185,7 @@ class Federation:
                 raise Refusal("Its vector does not have the shape that the study gives it.")
             running.add(codec.from_wire(reply.encrypted))
 
-        sites = self.collect(asked, take, need=need)
+        sites = self.collect(asked, take, need=need, **manner)
         return codec.to_wire(running.total()) if sites else Encrypted(), sites
 
     def secure_sums(

@@ -36,9 +36,11 @@ def of_running(federation: "Federation", state: Checkpoint) -> dict[str, Any]:
         "awaited": federation.awaited(),
     }
     if waiting:
-        asked, need = waiting
+        asked, need, deadline = waiting
         found |= {"step": asked.task, "step_seconds": time.monotonic() - asked.at, "needs": need}
-        found |= {"asked": len(asked.payloads), "deadline": federation.settings.deadline}
+        found |= {"asked": len(asked.payloads), "deadline": deadline if need < len(asked.payloads) else None}
+        if asked.task == "queued":
+            found["awaited"] = {site: why for site, why in federation.awaited().items() if site not in connected}
         found["screening"] = bool(asked.about.get("screening"))
     return found | federation.progress
 
@@ -68,9 +70,10 @@ def _add_running(view: View, live: dict[str, Any]) -> None:
     facts = {"Step": "Working between steps"}
     if "step" in live:
         facts["Step"] = f"{step_in_words(live['step'])}, for {clock(live['step_seconds'])}"
-        facts["Needs"] = f"{live['needs']} of {live['asked']} site(s)"
-        if live["needs"] < live["asked"]:
-            facts["Needs"] += f". With those it waits at most {clock(live['deadline'])} for the others"
+        if not live["deadline"]:
+            facts["Needs"] = f"all {live['asked']} site(s) that it asked"
+        else:
+            facts["Needs"] = f"{live['needs']} of {live['asked']} site(s), after at most {clock(live['deadline'])}"
     if training:
         facts["Round"] = f"{done} of {rounds} done"
         facts["Time left"] = time_left(live.get("seconds_left"), "the rounds")

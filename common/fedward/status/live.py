@@ -18,6 +18,7 @@ _STALE_SECONDS = 30
 # The steps of the protocol, in an operator's words. Any other is shown by its own name.
 _STEPS = {
     "open": "Admitting sites",
+    "queued": "Waiting for patients to be queued",
     "offer": "Aligning patients",
     "answer": "Aligning patients",
     "assign": "Aligning patients",
@@ -30,6 +31,7 @@ _STEPS = {
     "decrypt": "Opening the encrypted sum",
     "evidence_key": "Making an encryption key",
     "evidence": "Sending evidence",
+    "clinic_evidence": "Sending evidence",
     "fuse": "Fusing the evidence",
     "residuals": "Calibrating",
     "bins": "Testing",
