@@ -17,6 +17,7 @@ from fedward import diseases
 from fedward.commands import make_app, run_app
 from fedward.errors import FedwardError
 from fedward.files import exclusive
+from fedward.study.task import DESCRIBE, TRAIN, task_of
 from fedward_server.folder import ServerFolder
 
 FIRST_PORT = 9443
@@ -65,12 +66,13 @@ def setup(
 
 @app.command()
 def serve(folder: Path) -> None:
-    """Run each enrolled study in turn."""
+    """Describe and train each enrolled study in turn."""
     from fedward_server.runs import run_study
 
     for server in map(ServerFolder, sorted(folder.glob("*/"))):
         for name in server.studies():
-            run_study(server, server.enrolment(name).charter, synthetic=True)
+            for task in (DESCRIBE, TRAIN):
+                run_study(server, server.enrolment(name).charter, task=task, synthetic=True)
 
 
 @app.command()
@@ -85,6 +87,8 @@ def publish(folder: Path, runs: Path, owned: Path) -> None:
     os.setuid(owner.st_uid)
     out = runs / f"compose-{datetime.now(UTC):%Y%m%d-%H%M%S}"
     for report in sorted(folder.glob("*/runs/*/*/report.html")):
+        if task_of(report.parent.name) != TRAIN:
+            continue
         target = out / report.parent.parent.name
         shutil.copytree(report.parent, target, ignore=shutil.ignore_patterns("checkpoint.*"))
         print(results(json.loads((target / "summary.json").read_bytes()), Path(f".{target}")))
