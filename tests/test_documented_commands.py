@@ -88,6 +88,12 @@ fedward-client run --dir sites/site-02 &
 fedward-client run --dir sites/site-03 &
 fedward-server screen --dir server glaucoma --prevalence 0.03
 wait fedward-client
+fedward-client queue --dir sites/site-03 ids.csv --replace
+fedward-server screen --dir server glaucoma --stay --deadline 60 --prevalence 0.03 &
+fedward-client run --dir sites/site-01 --stay &
+fedward-client run --dir sites/site-02 --stay &
+fedward-client run --dir sites/site-03 &
+wait fedward-client run --dir sites/site-03
 """
 
 

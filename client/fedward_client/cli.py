@@ -220,6 +220,7 @@ def queue(
     study: StudyOption = None,
     sensitivity: Annotated[float | None, typer.Option(help="Flag at this sensitivity. At first 0.9.")] = None,
     specificity: Annotated[float | None, typer.Option(help="Flag at this specificity instead.")] = None,
+    replace: Annotated[bool, typer.Option("--replace", help="Drop those who are queued and not yet screened.")] = False,
 ) -> None:
     """At the label site: name the patients for the next screening."""
     from fedward.inputs.linkage import with_queued_keys
@@ -227,7 +228,7 @@ def queue(
     from fedward.study.schema import LABELS, VerticalStudy
     from fedward_client.storage.clinic import choose_target
     from fedward_client.storage.folder import SiteFolder
-    from fedward_client.storage.patient_files import write_frame
+    from fedward_client.storage.queue import add
 
     site = SiteFolder(folder)
     approvals = [approval for approval in site.approvals(study) if LABELS in approval.holds]
@@ -245,8 +246,8 @@ def queue(
         frame, notes = with_queued_keys(chosen, frame, ids, approvals[0].data, approvals[0].mapping)
         for note in notes:
             print(note)
-    write_frame(site.queue(chosen.name), frame)
-    print(f"Queued {frame['patient_id'].nunique()} patient(s). The coordinator can now run `fedward-server screen`.")
+    beside = f", beside {others} who still wait" if (others := add(site, chosen, frame, replace=replace)) else ""
+    print(f"Queued {frame['patient_id'].nunique()} patient(s){beside}. `fedward-server screen` takes them from here.")
 
 
 @app.command()

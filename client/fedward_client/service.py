@@ -15,7 +15,7 @@ from fedward.status.live import publish_status
 from fedward.study.task import DESCRIBE, TRAIN, VALIDATE, Task, task_of
 from fedward.training.device import backbones_on
 from fedward_client import gate, status
-from fedward_client.handlers import evidence, exact, runs, untrained, vertical
+from fedward_client.handlers import evidence, exact, runs, screening, untrained, vertical
 from fedward_client.preflight import connect, explain
 from fedward_client.run import SiteRun
 from fedward_client.storage import history
@@ -30,6 +30,7 @@ HANDLERS: dict[str, gate.Handler] = {
     "missed": runs.missed,
     "finish": runs.finish,
     "exact": exact.exact,
+    "queued": screening.queued,
     "offer": vertical.offer,
     "answer": vertical.answer,
     "assign": vertical.assign,
@@ -55,6 +56,7 @@ _UNTRAINED: dict[Task, dict[str, gate.Handler]] = {
 # A run ends at its finish, or at the next run's opening or first release.
 _ENDING_RUNS = {"open", "size", "review", "finish"}
 _LONGEST_PAUSE = 5.0
+_QUEUE_SECONDS = 2
 
 log = logging.getLogger("fedward")
 
@@ -77,6 +79,7 @@ class Responder:
         self.activity = status.Activity()
 
     def __call__(self, content: bytes) -> bytes:
+        screening.hold_until_queued(self.folder, self.study, content)
         request = Request()
         try:
             with backbones_on(self.device):
@@ -195,9 +198,12 @@ def _attend(responder: Responder, one_at_a_time: threading.Lock, *, stay: bool) 
             threading.Thread(target=_beat, args=[connection, closed], daemon=True).start()
             while not (responder.finished and not stay and responder.idle()):
                 if message := connection.pull():
-                    with one_at_a_time:
-                        reply = app(message)
-                    connection.push(reply)
+                    try:
+                        with one_at_a_time:
+                            reply = app(message)
+                        connection.push(reply)
+                    except screening.NobodyQueued:
+                        time.sleep(_QUEUE_SECONDS)
                     history.stop_if_behind(folder)
                 pause, trouble, room, second_copy = 0.1, "", 0, 0.0
         except (link.LinkDown, Refusal, DiskTrouble) as error:

@@ -195,16 +195,13 @@ def demo(
 ) -> None:
     """Make a synthetic cohort, and train on it across ten simulated sites."""
     from fedward.study.load import disease_of
-    from fedward_deploy import api
-    from fedward_deploy.demo import patients_of, results
-    from fedward_deploy.simulate import synthetic_data
+    from fedward_deploy.demo import results, run
 
     ends = []
     for name in [disease] if disease else sorted(diseases.names(), reverse=True):
         folder = out if disease else out / name
-        data = synthetic_data(disease_of(name), folder, patients=patients or patients_of(disease_of(name)), seed=seed)
-        study = _study(name, overrides)
-        ends.append(results(api.simulate(study, data, folder, rounds=rounds, seed=seed, synthetic=True), folder))
+        summary = run(_study(name, overrides), disease_of(name), folder, patients=patients, rounds=rounds, seed=seed)
+        ends.append(results(summary, folder))
     print("", *ends, sep="\n")
 
 

@@ -83,6 +83,11 @@ def simulate(
     return json.loads((out / "summary.json").read_bytes())
 
 
+def task_in(out: Path) -> str | None:
+    """The latest task that was begun in `out`."""
+    return read_record("simulation", out / _MARKER).get("task", TRAIN) if (out / _MARKER).exists() else None
+
+
 def _command(study: Study, task: str, model: Path | None, start_from: Path | None) -> list[str]:
     """The server's."""
     if task != TRAIN:

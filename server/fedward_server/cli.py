@@ -122,7 +122,16 @@ def validate(
 
 
 @app.command()
-def screen(folder: Folder, study: StudyArgument, prevalence: PrevalenceOption = None, listen: Listen = None) -> None:
+def screen(
+    folder: Folder,
+    study: StudyArgument,
+    prevalence: PrevalenceOption = None,
+    stay: Annotated[bool, typer.Option("--stay", help="Keep screening whenever patients are queued.")] = False,
+    deadline: Annotated[
+        float | None, typer.Option(min=1, max=1e7, help="Seconds to wait for a site. Default: the study's.")
+    ] = None,
+    listen: Listen = None,
+) -> None:
     """Score the patients that the label site has queued. The risks stay there."""
     with loading():
         from fedward_server import runs
@@ -131,7 +140,7 @@ def screen(folder: Folder, study: StudyArgument, prevalence: PrevalenceOption = 
     server = ServerFolder(folder)
     server.warn_of_a_new_host(enrolment := server.find(study))
     charter = enrolment.charter
-    written = runs.screen(server, charter, prevalence=prevalence, listen=listen)
+    written = runs.screen(server, charter, prevalence=prevalence, listen=listen, stay=stay, deadline=deadline)
     print(f"The risks are in the folder of {charter.label_site.name}, at {written}")
 
 

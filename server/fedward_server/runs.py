@@ -25,6 +25,7 @@ from fedward_server.checkpoint import Checkpoint, new_id, runs_in
 from fedward_server.federation import Federation, nodes
 from fedward_server.folder import ServerFolder
 from fedward_server.given_model import GivenModel, ancestor
+from fedward_server.tasks import screen as screen_daily
 from fedward_server.tasks import vertical
 from fedward_server.tasks.describe import Describing
 from fedward_server.tasks.train import Coordinator
@@ -205,7 +206,15 @@ def _with_architecture(state: Checkpoint, study: Study) -> Checkpoint:
     return state
 
 
-def screen(folder: ServerFolder, charter: Charter, *, prevalence: float | None, listen: str | None) -> str:
+def screen(
+    folder: ServerFolder,
+    charter: Charter,
+    *,
+    prevalence: float | None,
+    listen: str | None,
+    stay: bool = False,
+    deadline: float | None = None,
+) -> str:
     """Score the label site's queue with the latest model. Returns where the risks are in that site's folder."""
     if not isinstance(charter.study, VerticalStudy):
         raise FedwardError("Only a vertical study screens. For this one, each site uses `fedward predict`.")
@@ -217,6 +226,9 @@ def screen(folder: ServerFolder, charter: Charter, *, prevalence: float | None, 
                 f"A site of run {state.id} has since left the roster, or has other keys or another role. Train again."
             )
         with _serving(folder, trained, state, listen) as federation:
+            federation.deadline = deadline or federation.deadline
+            if stay:
+                screen_daily.stay(federation, state, prevalence)
             vertical.screen(federation, state.sites, state.members, screening, prevalence)
     return (
         f"runs/{charter.study.name}/{state.id}/screenings/{screening}.csv\n"

@@ -148,8 +148,7 @@ def test_a_patient_is_screened_a_bounded_number_of_times_a_year_and_the_site_can
     monkeypatch.setattr(register, "datetime", NextYear)
     assert rests_on(first) == ["left+right"]
     join(network, HOLDER, "--screenings", 0)
-    with pytest.raises(FedwardError, match="allows no screening"):
-        rests_on(second)
+    assert rests_on(second) == ["right"]
 
 
 def test_a_screening_from_a_stale_export_says_who_is_lacking(tmp_path):
@@ -262,8 +261,8 @@ def test_a_screening_does_not_read_an_export_whose_ids_have_changed(tmp_path):
     network.train()
     site(network, HOLDER, "exclude", gone := at_both(network)[0])
     edit(table(network, HOLDER, "left"), lambda rows: rows.assign(patient_id="new-" + rows["patient_id"]))
-    with pytest.raises(FedwardError, match="not as it was approved"):
-        screened(network, {"patient_id": [f"new-{gone}"], "sample": "OD"})
+    risks, _, notes = screened(network, {"patient_id": [f"new-{gone}"], "sample": "OD"})
+    assert risks.empty and f"INCOMPLETE: {HOLDER} refused" in notes
 
 
 def test_a_patient_at_two_sites_of_a_modality_trains_at_neither_and_still_has_evidence(tmp_path):

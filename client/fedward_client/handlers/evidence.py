@@ -10,7 +10,7 @@ from fedward.crypto import sums
 from fedward.data.table import write_csv
 from fedward.errors import Refusal
 from fedward.files import read_record, write_atomic
-from fedward.prediction import Inputs, as_written, cautions, risks, with_evidence
+from fedward.prediction import Inputs, as_written, cautions, places, risks, with_evidence
 from fedward.privacy.disclosures import CLINIC_EVIDENCE, evidence_sums
 from fedward.samples import Samples
 from fedward.study.schema import FUSION, LABELS, VerticalStudy
@@ -21,8 +21,10 @@ from fedward.training.trained import Model
 from fedward_client.gate import Gate
 from fedward_client.handlers import clinic
 from fedward_client.handlers.matching import MATCHES, write_gaps
+from fedward_client.handlers.screening import unanswered
 from fedward_client.handlers.vertical import shared_patients, wanted_samples, with_places
 from fedward_client.run import SiteRun
+from fedward_client.storage import queue
 from fedward_client.storage.patient_files import write_frame
 from fedward_proto import codec
 from fedward_proto.payloads_pb2 import Request
@@ -60,6 +62,9 @@ def fuse(run: SiteRun, request: Request, _: Gate) -> None:
         return
     wanted = wanted_samples(run, request.screening)
     sent = _opened(run, request, wanted)
+    if request.screening:  # a site that stopped between its two answers has given half of its evidence
+        for opened in sent.values():
+            opened[_unanswered(run, request, wanted)] = 0
     rows = sent["evidence"] if study.joint else decode(sent["evidence"][..., 0].astype(np.uint8))
     published = both = with_evidence(wanted, rows, {})
     if CLINIC_EVIDENCE in sent:
@@ -75,15 +80,25 @@ def fuse(run: SiteRun, request: Request, _: Gate) -> None:
     run.keep(FUSION, with_places(published.samples, wanted))
 
 
+def _unanswered(run: SiteRun, request: Request, wanted: pd.DataFrame) -> np.ndarray:
+    """In a screening, the server names the sites that it went on without, as sealed entries with no message."""
+    return unanswered(list(run.study.modalities), wanted, shared_patients(run, request), request.sealed)
+
+
 def _opened(run: SiteRun, request: Request, wanted: pd.DataFrame) -> dict[str, np.ndarray]:
     """By request: what was sent about each wanted sample and modality."""
     study, secret = run.vertical(holding=LABELS), run.keys("evidence", request.screening)[1]
     shape, names = (study.alignment.max_samples, fusion.sent_width(study)), evidence_sums(study, run.task)
-    if set(request.sums) != set(names.values()) or any(s.length != np.prod(shape) for s in request.sums.values()):
+    absent = {(end.site, end.block) for end in request.sealed} if request.screening else set()
+    given = {
+        name for (_, block), name in names.items() if any((s, block) not in absent for s in run.charter.sites_of(block))
+    }
+    if not given <= set(request.sums) or any(s.length != np.prod(shape) for s in request.sums.values()):
         raise Refusal("The evidence does not have the shape that the study gives it.")
     found: dict[str, list[np.ndarray]] = {}
     for (task, _), name in names.items():
-        found.setdefault(task, []).append(sums.decrypt(codec.from_wire(request.sums[name]), secret).reshape(shape))
+        slots = sums.decrypt(codec.from_wire(request.sums[name]), secret) if name in given else np.zeros(shape)
+        found.setdefault(task, []).append(slots.reshape(shape))
     return {task: np.stack(slots, axis=1)[wanted["slot"]] for task, slots in found.items()}
 
 
@@ -97,7 +112,16 @@ def _write_screening(run: SiteRun, request: Request, inputs: Inputs, wanted: pd.
         own = clinic.model_of(run, model)
         model, notes = own.as_model(), own.in_words()
     path = run.results / "screenings" / f"{request.screening}.csv"
-    write_csv(risks(model, inputs.samples, prevalence=prevalence), path)
+    table, lacking = risks(model, inputs.samples, prevalence=prevalence), _unanswered(run, request, wanted)
+    if request.sealed:
+        names, sites = (
+            np.array(list(run.study.modalities)),
+            {end.site for end in request.sealed} & {*run.charter.roster},
+        )
+        table["unanswered"] = ["+".join(names[row]) for row in lacking[places(inputs.samples.keys, wanted)]]
+        notes.insert(0, f"INCOMPLETE: {', '.join(sorted(sites))} refused, or did not answer by the deadline.")
+        log.warning("%s: %s", run.study.name, notes[0])
+    write_csv(table, path)
     if len(inputs.unscored):
         write_csv(as_written(model, inputs.unscored), path.with_suffix(".unscored.csv"))
     if prevalence is not None:
@@ -106,8 +130,10 @@ def _write_screening(run: SiteRun, request: Request, inputs: Inputs, wanted: pd.
         log.warning("%s: %s", run.study.name, caution)
         notes.append(caution)
     matches = read_record("matches", run.stage(request.screening) / MATCHES)["matches"]
-    write_gaps(path, model, wanted, shared_patients(run, request), sent, matches)
+    write_gaps(path, model, wanted, shared_patients(run, request), sent, matches, lacking)
     write_atomic(text := path.with_suffix(".txt"), "\n".join([*notes, text.read_text()]), secret=True)
+    queue.mark_done(run.folder, run.study.name, wanted)
+    log.info("%s: the risks are in %s.", run.study.name, path)
 
 
 def _samples_and_encoder(run: SiteRun, request: Request) -> tuple[Samples, Block]:

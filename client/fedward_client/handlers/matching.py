@@ -93,13 +93,15 @@ def write_gaps(
     shared: pd.DataFrame,
     sent: np.ndarray,
     matches: Sequence[dict[str, Any]],
+    unanswered: np.ndarray,
 ) -> None:
     """Beside a screening's risks: each modality that a sample lacks and why, and each site's part in words."""
     assert isinstance(model.study, VerticalStudy)
     gaps, lines = [], list(map(in_words, matches))
-    for name, codes in zip(model.study.modalities, sent.T, strict=True):
+    for name, codes, silent in zip(model.study.modalities, sent.T, unanswered.T, strict=True):
         held = wanted["patient_id"].isin(shared.loc[shared["block"] == name, "patient_id"])
         reasons = {
+            "a site that may have it refused, or did not answer by the deadline": silent,
             "no site's export has this patient": ~held,
             "withheld: beyond the site's bounds on a patient's samples or screenings": codes == WITHHELD,
             "the site has the patient, but no usable input for this sample": codes == ABSENT,

@@ -31,6 +31,7 @@ from fedward_client.handlers.matching import (
 )
 from fedward_client.policy import reviewed
 from fedward_client.run import SiteRun
+from fedward_client.storage import queue
 from fedward_client.storage.patient_files import write_frame
 from fedward_proto.payloads_pb2 import Request, Sealed
 
@@ -124,12 +125,9 @@ def wanted_samples(run: SiteRun, screening: str) -> pd.DataFrame:
     """The label site's samples, each with its split and a random slot. They are fixed when they are first read."""
     study, path = run.vertical(holding=LABELS), run.wanted_file(screening)
     if not path.exists():
-        queue = run.folder.queue(study.name)
         if not screening:
             _review_again(run, screening)
-        if screening and not queue.exists():
-            raise Refusal("The label site has queued nobody. Its operator can, with `fedward-client queue`.")
-        frame = pd.read_parquet(queue) if screening else run.source.labels(study)
+        frame = queue.take(run.folder, study.name) if screening else run.source.labels(study)
         if len(frame) > study.alignment.max_samples:
             raise Refusal("This site has more samples than the study's alignment.max_samples.")
         frame["slot"] = secure_generator().permutation(study.alignment.max_samples)[: len(frame)]
