@@ -1,8 +1,9 @@
 """The MS study over many synthetic cohorts, through the real executables: one cohort favours some models by chance.
 
-    python benchmarks/cohorts.py [--cohorts 20] [--patients 517] [--set privacy.epsilon=1]
+    python benchmarks/cohorts.py [--cohorts 20] [--patients 517] [--set privacy.epsilon=1] [--no-baselines]
 
 Each cohort is dealt to 10 sites. Every model is fitted to the same training patients, and scored on 20,000 others.
+A cohort's sites and split are the same under any settings, and so are its baselines.
 """
 
 import tempfile
@@ -36,6 +37,7 @@ def main(
     cohorts: int = 20,
     patients: int = 517,
     fresh: int = FRESH,
+    baselines: bool = True,
     settings: Annotated[list[str] | None, typer.Option("--set")] = None,
 ) -> None:
     study, rows = load_study("ms", settings or []), []
@@ -50,14 +52,10 @@ def main(
             model, train, _ = simulations.train(study, data, layout)
             largest = train.keys.groupby("site")["patient_id"].nunique().idxmax()
             alone = train.take((train.keys["site"] == largest).to_numpy())
-            scores = {
-                "fedward": model.last.logits(test) + model.intercept,
-                "pooled, every input": pooled(study, train, every_mean=True).logits(wide),
-                "pooled, same inputs and start": pooled(study, train, toward=start).logits(x),
-                "the directions alone": x @ start,
-                "largest site, every input": pooled(study, alone, every_mean=True).logits(wide),
-                "largest site, same inputs and start": pooled(study, alone, toward=start).logits(x),
-            }
+            scores = {"fedward": model.last.logits(test) + model.intercept, "the directions alone": x @ start}
+            for name, samples in {"pooled": train, "largest site": alone}.items() if baselines else ():
+                scores[f"{name}, every input"] = pooled(study, samples, every_mean=True).logits(wide)
+                scores[f"{name}, same inputs and start"] = pooled(study, samples, toward=start).logits(x)
             rows.append({name: roc_auc_score(test.label, logits) for name, logits in scores.items()})
             rows[-1]["calibration error"] = calibration_error(expit(scores["fedward"]), test.label)
     errors = (table := pd.DataFrame(rows)).pop("calibration error")

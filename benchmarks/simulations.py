@@ -79,4 +79,10 @@ def pooled(study, samples, *, toward=0.0, every_mean=False):
             total += Hazard(study, fit.baseline).log_likelihood(fit.logits(x[other]), samples.take(other)).sum()
         return total
 
-    return ridge.fit(study, x, samples, penalty=max(np.geomspace(0.001, 1000, 13), key=held_out), toward=toward)
+    return ridge.fit(
+        study,
+        x,
+        samples,
+        penalty=max(np.geomspace(0.001, 1, 7) if study.modalities else np.geomspace(1, 1000, 7), key=held_out),
+        toward=toward,
+    )

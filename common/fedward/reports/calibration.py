@@ -13,7 +13,7 @@ from fedward.privacy.queries.residuals import CURVATURE_GAIN
 from fedward.training.hazard import Hazard
 
 # The covariance of the errors in the intercept and in the logarithm of the slope, before any correction.
-PRIOR_COVARIANCE = 0.7**2 * np.eye(2)
+PRIOR_COVARIANCE = 0.5**2 * np.eye(2)
 _LARGEST_STEP = 1.5
 # A Newton step misses by about this part of its size.
 _MISS = 0.3

@@ -51,6 +51,15 @@ class Block(nn.Module):
             parameter.data *= factor
         return self
 
+    def level(self) -> float:
+        """A constant in every logit, which `shifted` can take out."""
+        return 0.0
+
+    def shifted(self, by: float) -> Self:
+        if by:
+            self.head.bias.data += by
+        return self
+
     def size(self) -> int:
         return sum(parameter.numel() for parameter in self.parameters())
 

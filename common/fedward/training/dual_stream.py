@@ -146,6 +146,9 @@ class DualStream(Block):
             parts.append(deep.detach().lerp(deep, self.network.stream_pace) if self.training else deep)
         return self.head(torch.cat(parts, dim=1))[:, 0]
 
+    def level(self) -> float:
+        return float(self.head.bias)
+
     def rate_multipliers(self) -> np.ndarray | float:
         if not self.streams:
             return 1.0

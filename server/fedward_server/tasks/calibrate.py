@@ -16,13 +16,17 @@ if TYPE_CHECKING:
 
 def calibrate(run: "Coordinator", step: int) -> None:
     state, block, arrays = run.state, run.last, run.state.arrays
-    request = run.request(RESIDUALS, block=block, weights=run.weights(block), intercept=state.intercept, step=step)
+    model = build(run.study, block).load(arrays[block])
+    # Logits about 0 keep the intercept and the slope apart, and the residuals inside the clip.
+    level = model.level()
+    weights = codec.pack(model.shifted(-level).weights(), codec.WEIGHTS)
+    request = run.request(RESIDUALS, block=block, weights=weights, intercept=state.intercept + level, step=step)
     public = codec.public(run.study, request)
     if not (mean := run.means([request], [Residuals().length(public)])[0]):
         return
     noise = mean.noise * run.plan[RESIDUALS].noise
     found = calibration.correction(mean.values, noise, arrays.get(f"{block}/doubt", calibration.PRIOR_COVARIANCE))
-    arrays[block] = build(run.study, block).load(arrays[block]).scaled(found.factor).weights()
+    arrays[block] = model.scaled(found.factor).shifted(level).weights()
     arrays[f"{block}/doubt"] = found.covariance
     arrays[f"{block}/corrections"] = arrays.get(f"{block}/corrections", np.zeros(1)) + 1
     state.intercept += found.shift

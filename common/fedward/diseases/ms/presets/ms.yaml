@@ -46,6 +46,7 @@ features:
   days_since_visit: {derive: interval, centre: 180, scale: 0.7, log: true, window_mean: false}
   edss_change: {derive: change, of: edss, centre: 0, scale: 0.7, window_mean: false}
 
-privacy: {epsilon: 3}
+# With weak inputs, the level of the risks gains more from this part of the budget than their order would.
+privacy: {epsilon: 3, calibration_share: 0.2}
 # A stronger attack hides weak effects, which large studies could otherwise learn.
 training: {pgd: {steps: 2}}
