@@ -48,8 +48,9 @@ def make_app(summary: str) -> typer.Typer:
 
 
 def run_app(app: typer.Typer) -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # an ASCII locale must not stop a note that names a patient
-        sys.stdout.reconfigure(errors="backslashreplace")
+    for stream in (sys.stdout, sys.stderr):  # an ASCII locale must not stop or garble a note that names a patient
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     start_process()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     try:

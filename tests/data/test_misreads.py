@@ -1,6 +1,9 @@
 """Cells and mappings that could be read as something else: each gets the right value, or an error that names it."""
 
 import datetime
+import os
+import subprocess
+import sys
 import zipfile
 
 import numpy as np
@@ -235,3 +238,16 @@ def test_a_file_that_is_given_is_the_visit_table_whatever_file_the_mapping_names
     folder(tmp_path, visits=f"{header}|old,2020-01-01,2,0", fresh=f"{header}|new,2020-01-01,2,0")
     found = read_windows(MS, tmp_path / "fresh.csv", mapping("tables: {visits: {file: visits.csv}}"), labelled=False)
     assert found.visits.ids.tolist() == ["new"]
+
+
+def test_eyes_under_another_header_or_in_two_spellings_are_not_merged_or_parted(tmp_path):
+    with pytest.raises(FedwardError, match=r"(?s)no column 'eye'.*eye: Laterality"):
+        check_data(EYES, folder(tmp_path, clinic="patient_id,Laterality,iop|a,OD,26|a,OS,14"), Mapping())
+    with pytest.raises(FedwardError, match="'od' differs from another row's"):
+        check_data(EYES, folder(tmp_path, clinic="patient_id,eye,iop|a,OD,26|b,od,14"), Mapping())
+
+
+def test_a_message_names_its_patient_in_an_ascii_locale():
+    code = "from fedward.commands import run_app; run_app(lambda: print(chr(196)))"
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert subprocess.check_output([sys.executable, "-c", code], env=ascii_only).decode() == "Ä\n"

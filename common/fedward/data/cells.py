@@ -50,16 +50,19 @@ COMPRESSED: dict[str, Callable[[Path], Any]] = {
 
 def readings(path: Path, mapping: Mapping) -> dict[str, Callable[[], Rows]]:
     """The file's rows under each possible separator."""
+    unpack, unpacked = COMPRESSED.get(path.suffix.lower()), []
     counts, size = dict.fromkeys("\n\r" + SEPARATORS, 0), 0
     try:
-        for chunk in chunks(_open(path)):
+        for chunk in chunks(unpack(path) if unpack else path.open("rb")):
             counts, size = {mark: n + chunk.count(mark.encode()) for mark, n in counts.items()}, size + len(chunk)
             refuse_past_limits(path, max(counts["\n"], counts["\r"]), max(counts.values()), size)
+            unpacked += [chunk] if unpack else []
     except (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
-        if path.suffix.lower() not in COMPRESSED:
+        if not unpack:
             raise
         raise FedwardError(f"{path} cannot be unpacked ({error}). Export it again.") from None
-    return {mark: partial(_rows, path, mapping, mark) for mark in mapping.separator or SEPARATORS}
+    content = b"".join(unpacked) if unpack else None
+    return {mark: partial(_rows, path, content, mapping, mark) for mark in mapping.separator or SEPARATORS}
 
 
 def refuse_past_limits(source: object, rows: int, cells: int, size: int = 0) -> None:
@@ -84,24 +87,21 @@ def as_text(cell: object, decimal: str, precision: str = "") -> str:
     return str(cell)
 
 
-def _open(path: Path) -> IO[bytes]:
-    return COMPRESSED.get(path.suffix.lower(), partial(Path.open, mode="rb"))(path)
-
-
-def _rows(path: Path, mapping: Mapping, separator: str) -> Rows:
-    number = 0
+def _rows(path: Path, unpacked: bytes | None, mapping: Mapping, separator: str) -> Rows:
+    number, lines = 0, _lines(path, unpacked, mapping.encoding)
     try:
-        for row in csv.reader(_lines(path, mapping.encoding), delimiter=separator, skipinitialspace=True, strict=True):
+        for row in csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True):
             number += 1
             yield row
     except csv.Error as error:
         raise csv.Error(f"{path}, row {number + 1}: a quotation mark is misplaced or never closed ({error}).") from None
 
 
-def _lines(path: Path, encoding: str) -> Generator[str, None, None]:
+def _lines(path: Path, unpacked: bytes | None, encoding: str) -> Generator[str, None, None]:
     advice = "Save it as CSV in UTF-8 or as .xlsx, or state its `encoding` in the mapping, such as cp1252 or utf-16."
     try:
-        with io.TextIOWrapper(_open(path), encoding=encoding, newline="") as file:
+        content: IO[bytes] = path.open("rb") if unpacked is None else io.BytesIO(unpacked)
+        with io.TextIOWrapper(content, encoding=encoding, newline="") as file:
             for number, line in enumerate(iter(partial(file.readline, MAX_LINE_CHARACTERS), ""), 1):
                 if len(line) == MAX_LINE_CHARACTERS:
                     raise FedwardError(f"{path}, line {number}: over the limit of {MAX_LINE_CHARACTERS:,} characters.")

@@ -12,6 +12,8 @@ _OTHER_NAMES = {
     "relapse_date": ("date", "onset", "onset date"),
     "start_date": ("start", "from", "begin"),
     "stop_date": ("stop", "to", "end", "end date"),
+    "date": ("exam date", "visit date", "test date", "scan date", "study date"),
+    "eye": ("laterality", "side"),
     "sex": ("gender",),
     "dmt": ("drug", "therapy", "treatment"),
 }

@@ -1,6 +1,8 @@
 """A table from a database: one query, in a read-only transaction that is rolled back."""
 
 import os
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +17,7 @@ from fedward.location import PASSWORD_VARIABLE, Database
 from fedward.study.mapping import Mapping
 
 SQLITE = (".sqlite", ".sqlite3", ".db")
-_BATCH_ROWS = 20_000
+_FETCHED_ROWS, _FETCHES_A_BATCH = 500, 100
 _CONNECT_SECONDS = 10
 
 
@@ -39,10 +41,11 @@ def open_query(query: Query, mapping: Mapping, problems: Problems) -> Sheet:
             result = connection.execution_options(stream_results=True, no_parameters=True).exec_driver_sql(wrapped)
             names = list(result.keys())
             columns: list[list[pa.Array]] = [[] for _ in names]
-            for batch in result.partitions(_BATCH_ROWS):
-                for parts, values in zip(columns, zip(*batch, strict=True), strict=True):
+            for batch in _batches(result, len(names)):
+                for parts, values in zip(columns, batch, strict=True):
                     parts.append(of_objects(values, mapping))
-                rows, size = rows + len(batch), size + sum(parts[-1].nbytes - 8 * len(batch) for parts in columns)
+                    size += parts[-1].nbytes - 8 * len(values)  # less each text's offset
+                rows += len(batch[0])
                 cells.refuse_past_limits(source, rows, rows * len(names), size)
     except sqlalchemy.exc.DBAPIError as error:
         cause = " ".join(str(error.orig).split("\nLINE ")[0].split())
@@ -50,6 +53,19 @@ def open_query(query: Query, mapping: Mapping, problems: Problems) -> Sheet:
         raise FedwardError(f"{source}: {cause.rstrip('.')}.{advice}") from None
     text = [pa.chunked_array(parts, pa.large_string()) for parts in columns]
     return typed_sheet(source, f"query {query.name}", names, problems, lambda places: [text[at] for at in places])
+
+
+def _batches(result: Any, width: int) -> Iterator[list[list[Any]]]:
+    """Columns of values. Rows are fetched a few at a time, so that the garbage collector need not walk many."""
+    fetched = result.partitions(_FETCHED_ROWS)
+    while True:
+        columns: list[list[Any]] = [[] for _ in range(width)]
+        for rows in islice(fetched, _FETCHES_A_BATCH):
+            for column, values in zip(columns, zip(*rows, strict=True), strict=True):
+                column.extend(values)
+        if not any(columns):
+            return
+        yield columns
 
 
 def _engine(database: Database | Path) -> Any:

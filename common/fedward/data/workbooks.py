@@ -22,7 +22,7 @@ MAX_WORKBOOK_CELLS = 30_000_000
 UNCALCULATED = "#UNCALCULATED!"
 
 _FILLED_CELL = re.compile(rb"""[<:]c\s[^<>]*?\br=["']([A-Z]{1,3})(\d+)[^<>]*(?<!/)>""")
-_FORMULA = re.compile(rb"[<:]f[\s>]")
+_FORMULA_TAGS = (b"f>", b"<f ", b":f ")
 _SHORTEST_REFERENCE = len('<c t="s"><v>0</v></c>')
 # Row -> columns, both counted from 0.
 _Places = dict[int, list[int]]
@@ -74,7 +74,7 @@ def _uncalculated(path: Path) -> dict[str, _Places]:
         for sheet in book.iterfind("{*}sheets/{*}sheet"):
             target = next(parts[value] for key, value in sheet.items() if key.endswith("}id"))
             part = target[1:] if target.startswith("/") else f"xl/{target}"
-            if not any(map(_FORMULA.search, cells.chunks(archive.open(part)))):
+            if not any(tag in chunk for chunk in cells.chunks(archive.open(part)) for tag in _FORMULA_TAGS):
                 continue
             for cell in _elements(archive, part, "c"):
                 result = cell.findtext("{*}v")

@@ -15,7 +15,7 @@ from fedward.data.table import Table, read_table
 from fedward.data.timeline import MAX_DAY
 from fedward.errors import FedwardError
 from fedward.inputs import subgroups
-from fedward.inputs.modality_source import QUEUE, ModalitySource
+from fedward.inputs.modality_source import QUEUE, ModalitySource, check_keys
 from fedward.inputs.reader import Reader
 from fedward.location import Data
 from fedward.outcomes.event_time import read_status
@@ -190,7 +190,9 @@ def _keys(study: Modalities, table: Table) -> pd.DataFrame:
         too_long = np.array([len(key.encode()) > MAX_SAMPLE_BYTES for key in sample], bool)
         table.flag(too_long, study.sample_key, f"is longer than the limit of {MAX_SAMPLE_BYTES} bytes")
     dates = table.dates("date").astype("datetime64[s]")
-    return pd.DataFrame({"patient_id": table.ids("patient_id"), "sample": sample, "date": dates})
+    keys = pd.DataFrame({"patient_id": table.ids("patient_id"), "sample": sample, "date": dates})
+    check_keys(table, keys, study.sample_key)
+    return keys
 
 
 def _label_columns(study: Modalities, labelled: bool) -> list[str]:

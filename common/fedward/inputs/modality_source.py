@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pandas as pd
 
+from fedward.data.codes import loose_ids
 from fedward.data.findings import Problems, some
+from fedward.data.headers import fold
 from fedward.data.origins import Origin
 from fedward.data.sheet import Sheet
 from fedward.data.source import Source
@@ -24,6 +26,7 @@ from fedward.study.schema import LABELS
 QUEUE = "queue"
 # In a study that links patients by who they are, this table can hold their names and dates of birth.
 PATIENTS = "patients"
+_SIDES = ("laterality", "side", "eyeside")
 
 
 class ModalitySource(Source):
@@ -64,7 +67,7 @@ class ModalitySource(Source):
     def compare(self, name: str, table: Table, keys: pd.DataFrame) -> None:
         """Ids and sample keys must be written as in the labels or, without those, as in another modality's table."""
         others = [other for other in (LABELS, *self.study.modalities) if other != name and self.find(other)]
-        if self.linked or not others or table.problems.lines:
+        if self.linked or not others:
             return
         other = min(others, key=lambda other: bool(self._as_folder(other)))
         with suppress(FedwardError):  # that table's own reading says why
@@ -82,9 +85,24 @@ class ModalitySource(Source):
                         f"{table.source} writes {key} as {some(own.unique())}, and {known.file} as "
                         f"{some(theirs.unique())}. Say which is which under `tables.{name}.codes.{key}` in the mapping."
                     )
+                elif len(strange := shared[~shared.isin(theirs)]):
+                    table.note(
+                        f"{len(strange):,} row(s) have a {key} that {known.file} never has: {some(strange.unique())}."
+                    )
 
     def _is_image(self, name: str) -> bool:
         return name in self.study.modalities and self.study.modalities[name].kind == "image"
 
     def _as_folder(self, name: str) -> Path | None:
         return origin if isinstance(origin := self.find(name), Path) and origin.is_dir() else None
+
+
+def check_keys(table: Table, keys: pd.DataFrame, key: str | None) -> None:
+    """A table may lack the sample key or the date, but not merely because it calls them something else."""
+    if key and key in table:
+        written = keys["sample"].drop_duplicates()
+        table.compare(key, keys["sample"], written[~loose_ids(written).duplicated()], "another row's")
+    elif key and fold(table.suggestions.get(key, "")) in _SIDES and keys[PATIENT].duplicated().any():
+        table.require([key])
+    if "date" in table.suggestions:
+        table.note(f"it has no column date, so its rows count as undated. {table.advice()}")

@@ -168,6 +168,8 @@ class VisitSource(Source):
             lacking = f"{other.source} has no column of this study's features"
             if name in (VISITS, *self.rule.events) or useful & set(other.headers):
                 kept[name] = other
+            elif name == PATIENTS and not self.rule.labelled:  # it may hold the outcome alone
+                continue
             elif name in self.mapping.tables or (name in self.names and name in self.rule.tables):
                 other.problems.add(f"{lacking}. {other.advice()}")
             elif name in self.names:
