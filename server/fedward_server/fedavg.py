@@ -13,6 +13,7 @@ Arrays = dict[str, np.ndarray]
 
 def start(arrays: Arrays, block: str, weights: np.ndarray) -> None:
     arrays |= {block: weights, f"{block}/velocity": np.zeros_like(weights), f"{block}/mean": weights.copy()}
+    arrays[f"{block}/start"] = weights.copy()
 
 
 def draw(sites: Sequence[str], participation: float, seed: str, lost: Callable[[str], bool]) -> list[str]:
@@ -29,6 +30,11 @@ def apply(arrays: Arrays, block: str, update: np.ndarray, training: Training, *,
     if averaged > 0:
         mean = mean + (weights - mean) / np.float32(averaged)
     arrays |= {block: mean if round_ == rounds else weights, f"{block}/velocity": velocity, f"{block}/mean": mean}
+
+
+def pull(arrays: Arrays, block: str, precision: np.ndarray | float, step: float) -> np.ndarray | float:
+    """A gradient step on a normal prior about the starting weights."""
+    return np.minimum(step * precision, 1) * (arrays[f"{block}/start"] - arrays[block])
 
 
 def damping(noise: float | np.ndarray, training: Training, rounds: int) -> float | np.ndarray:

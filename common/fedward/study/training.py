@@ -28,8 +28,9 @@ class Training(Settings):
     local_epochs: int | None = Field(None, ge=1, le=1000)
     batch_size: int = Field(16, ge=2)
     clip: float | None = Field(0.5, gt=0)
-    # Whether the clip widens, and the learning rate falls alike, as far as the noised sizes allow. It does by default
-    # in a study of features that states neither.
+    # Whether the clip widens, and the learning rate falls alike, as far as the noised sizes allow. A prior about the
+    # starting weights then keeps a run with little noise from overfitting. A study of features that states neither the
+    # clip nor the rate has this by default.
     adaptive_clip: bool = False
     clip_per: Literal["patient", "sample"] = "patient"
     optimiser: Literal["sgd", "adam", "adamw"] = "sgd"

@@ -51,6 +51,10 @@ class Block(nn.Module):
             parameter.data *= factor
         return self
 
+    def prior_precision(self) -> np.ndarray | float:
+        """Of each weight's prior about its start. 0 is no prior."""
+        return 0.0
+
     def level(self) -> float:
         """A constant in every logit, which `shifted` can take out."""
         return 0.0

@@ -23,6 +23,8 @@ from fedward.training.windows import Tokens, Visits, locate
 _MEMORY_GAIN = 3.0
 # The starting weight of an input whose direction the study expects, in log odds a scale.
 _EXPECTED = 0.2
+# The linear path's weights are expected within about as much of their start.
+_PRIOR_PRECISION = 30
 
 
 class EncoderLayer(nn.Module):
@@ -145,6 +147,11 @@ class DualStream(Block):
             # The gradient is scaled by `stream_pace`, which leaves most of a patient's clip bound to the output layer.
             parts.append(deep.detach().lerp(deep, self.network.stream_pace) if self.training else deep)
         return self.head(torch.cat(parts, dim=1))[:, 0]
+
+    def prior_precision(self) -> np.ndarray:
+        deep, precision = self.streams.width if self.streams else 0, np.zeros(self.size())
+        precision[-1 - self.head.in_features : -1 - deep] = _PRIOR_PRECISION
+        return precision
 
     def level(self) -> float:
         return float(self.head.bias)

@@ -15,6 +15,7 @@ from scipy.special import logit
 
 from fedward.errors import FedwardError, Refusal
 from fedward.privacy.accounting import Mechanism, epsilon
+from fedward.privacy.adaptive_clip import widening
 from fedward.privacy.plan import RESIDUALS, at_sites, size_of, training_of
 from fedward.privacy.statement import bounded, statement
 from fedward.privacy.tasks import plan_for
@@ -250,7 +251,8 @@ class Coordinator:
             if mean:
                 gain = len(mean.sites) if training.aggregation == "sum" else 1
                 noise = gain * mean.noise * self.plan.run_noise(block) / network.rate_multipliers()
-                update = mean.values * gain * fedavg.damping(noise, training, rounds)
+                damping = fedavg.damping(noise, training, rounds)
+                update = damping * (mean.values * gain + damping * self._prior(block, network))
             fedavg.apply(state.arrays, block, update, training, round_=round_, rounds=rounds)
             if not np.abs(state.arrays[block]).max() < _LARGEST_WEIGHT:
                 group = "fusion.training" if self.is_vertical and block == FUSION else "training"
@@ -260,6 +262,15 @@ class Coordinator:
             convergence.record(state.arrays, self.study, block, network)
             state.rounds_done[block] = round_
         return {site for mean in means if mean for site in mean.sites}
+
+    def _prior(self, block: str, network: Block) -> np.ndarray | float:
+        """Noise keeps steps short, and so the weights near their start. Where there is little, a prior does that."""
+        training, sizes = self.study.blocks()[block], list(self.state.sizes[block].values())
+        if not training.adaptive_clip:
+            return 0.0
+        patients = self.plan.unweighted(block, sizes) * widening(self.study, self.plan, block, sizes)
+        step = training.learning_rate * training.local_steps / patients
+        return fedavg.pull(self.state.arrays, block, network.prior_precision(), step)
 
     def _joint_round(self, encoders: Sequence[str], round_: int, rounds: int) -> set[str]:
         """The encoders learn from the last round's fused logits, and then the fusion from their new embeddings."""
