@@ -170,3 +170,9 @@ def test_a_site_must_have_the_columns_and_one_set_of_ids(study, tmp_path):
     with pytest.raises(FedwardError, match="other ids"):
         check_data(study, data, Mapping(), parts=["labels", "left"])
     assert "left: patients linked to the labels" in str(check_data(study, data, Mapping()))
+
+    linked = ids_in(study, "left", data, Mapping())
+    left = pd.read_csv(data / "left.csv")
+    left[HEADER.split(",")].to_csv(data / "patients.csv", index=False)
+    left.drop(columns=HEADER.split(",")[1:]).to_csv(data / "left.csv", index=False)
+    assert linked and ids_in(study, "left", data, Mapping()) == linked

@@ -98,11 +98,14 @@ def write_gaps(
     """Beside a screening's risks: each modality that a sample lacks and why, and each site's part in words."""
     assert isinstance(model.study, VerticalStudy)
     gaps, lines = [], list(map(in_words, matches))
+    absent = "no site's export has this patient"
+    if model.study.alignment.match_on:
+        absent += ", or the match keys do not link them"
     for name, codes, silent in zip(model.study.modalities, sent.T, unanswered.T, strict=True):
         held = wanted["patient_id"].isin(shared.loc[shared["block"] == name, "patient_id"])
         reasons = {
             "a site that may have it refused, or did not answer by the deadline": silent,
-            "no site's export has this patient": ~held,
+            absent: ~held,
             "withheld: beyond the site's bounds on a patient's samples or screenings": codes == WITHHELD,
             "the site has the patient, but no usable input for this sample": codes == ABSENT,
         }

@@ -30,7 +30,7 @@ def inspect(study: VerticalStudy, data: Data, mapping: Mapping, held: dict[str, 
     if site:
         _refuse_other_ids(identities, list(held))
     for part in held:
-        if part != LABELS and LABELS in held and (site or not identities.carried_by(part)):
+        if part != LABELS and LABELS in held and (site or not any(map(identities.carried_by, (part, PATIENTS)))):
             continue
         rows, patients = identities.of(part), set(held[part])
         keys = match_keys(study.alignment, rows)
@@ -57,9 +57,9 @@ def inspect(study: VerticalStudy, data: Data, mapping: Mapping, held: dict[str, 
 def other_ids(identities: Identities, part: str, other: str) -> dict[str, str] | None:
     """The id in `other` of each patient of `part` who is linked, or None if the two tables use the same ids.
 
-    They do if `other` has no match columns of its own, or if most of the patients whom the keys link have one id.
+    They do unless each has its own source of match columns, and most of those whom the keys link have two ids.
     """
-    if not (identities.carried_by(other) and (identities.carried_by(part) or identities.carried_by(PATIENTS))):
+    if sum(map(identities.carried_by, (part, other, PATIENTS))) < 2:
         return None
     rows = identities.of(part), identities.of(other)
     ids = [each[ID].unique().tolist() for each in rows]
