@@ -1,6 +1,6 @@
 """Where in a photograph a risk comes from: occlusion sensitivity (Zeiler and Fergus, 2014), with a blur.
 
-Gradient methods are quicker, but they hardly agree with what the model does when a region is taken away.
+Gradient methods are quicker, but they need not show what the model does when a region is taken away.
 A map describes the model, not the disease: a red region is no evidence of a lesion.
 """
 
@@ -51,7 +51,7 @@ class HeatMap(NamedTuple):
 
 def write_heat_maps(model: Model, inputs: Inputs, data: Data, mapping: Mapping, folder: Path) -> list[str]:
     """A PNG for each photograph of the highest risks, and an index of them. Returns what to tell the user."""
-    if not any(spec.kind == "image" for spec in model.study.modalities.values()):
+    if not (names := [name for name, spec in model.study.modalities.items() if spec.kind == "image"]):
         return []
     for earlier in folder.glob("heat-map-*.png"):
         earlier.unlink()
@@ -63,7 +63,7 @@ def write_heat_maps(model: Model, inputs: Inputs, data: Data, mapping: Mapping, 
     keys = inputs.samples.keys.iloc[table.pop("row")].reset_index(drop=True)
     write_csv(as_written(model, keys.join(table)).round(6), folder / INDEX)
     notes = [f"Wrote {len(rows)} heat map(s) to {folder}, and listed them in its {INDEX}. {_CAUTION}"]
-    if any(found.counts.get("samples with input", 0) > MAX_SAMPLES for found in inputs.findings.values()):
+    if any(int(inputs.findings[name].counts.get("samples with input", 0)) > MAX_SAMPLES for name in names):
         notes.append(f"Only the {MAX_SAMPLES} highest risks have heat maps. For others, predict for them alone.")
     return notes
 

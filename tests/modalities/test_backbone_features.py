@@ -135,10 +135,11 @@ def test_an_empty_note_is_missing_and_junk_barely_moves_a_good_one(tmp_path, ass
     assert "patient c: the note is empty" in empty and "limit" in long
 
 
-def test_a_negation_counts_alike_before_and_after_and_a_relatives_diagnosis_is_not_the_patients(tmp_path, assets):
+def test_a_negation_counts_alike_before_and_after_and_a_relatives_diagnosis_is_not_the_patients(tmp_path):
+    fetch_assets(study := study_of(notes={"kind": "text"}), assets := tmp_path / "assets")
     notes = ["glaucoma", "no glaucoma", "glaucoma ruled out", "Glaucoma: no", "mother has glaucoma"]
     write_notes(tmp_path, list(zip("abcde", notes, strict=True)))
-    own, before, after, answered, relatives = features("notes", tmp_path, assets).rows
+    own, before, after, answered, relatives = features("notes", tmp_path, assets, study=study).rows
     assert own @ before < 0 and before == pytest.approx(after) and before == pytest.approx(answered)
     assert abs(own @ relatives) < 0.3
 

@@ -90,6 +90,9 @@ def test_keys_are_tried_in_turn_and_one_that_two_people_share_matches_neither(st
     (tmp_path / "left.csv").write_text(f"{HEADER}\n1,Muller,Ann,04/03/1950,1")
     with pytest.raises(FedwardError, match="date_order"):
         ids_in(study, "left", tmp_path, Mapping())
+    (tmp_path / "left.csv").write_text("\n".join([HEADER, *(f"{n},Muller,Ann,1832{n},1" for n in range(3))]))
+    with pytest.raises(FedwardError, match="many that are no date"):  # a spreadsheet's day numbers
+        ids_in(study, "left", tmp_path, Mapping())
 
 
 KEYS = st.lists(st.lists(st.sampled_from("abcd"), unique=True), min_size=2, max_size=2)

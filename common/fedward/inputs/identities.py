@@ -23,6 +23,8 @@ from fedward.study.vertical import Alignment
 ID = "patient_id"
 _VERSION = 1
 _DATE_COLUMN = re.compile(r"(^|[_.-])(date|dob|born)($|[_.-])|birth_?(date|day)|dateofbirth", re.IGNORECASE)
+# Beyond this part, impossible dates are a format that is misread.
+_TYPING_ERRORS = 0.1
 _SEXES = {"male": "m", "man": "m", "female": "f", "woman": "f", "w": "f"}
 _NOT_KNOWN = {"unknown", "unk", "notknown", "none", "missing", "anonymous", "xx", "xxx"}
 # Accents go, and so do the letters that Unicode does not split into a letter and an accent.
@@ -46,6 +48,10 @@ def of_table(alignment: Alignment, table: Table) -> pd.DataFrame:
     for column in (column for column in alignment.columns() if column in table):
         if _DATE_COLUMN.search(column):
             dates = table.dates(column, long_ago=True, lenient=True)
+            filled = ~table.missing[column]
+            if (impossible := np.isnat(dates) & filled).sum() > max(_TYPING_ERRORS * filled.sum(), 2):
+                cause = "is one of many that are no date. Give the `date_format` or `date_order` in the mapping"
+                table.flag(impossible, column, cause)
             rows[column] = np.where(np.isnat(dates), "", np.datetime_as_string(dates))
         else:
             written = table.text(column)
