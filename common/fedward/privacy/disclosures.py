@@ -18,12 +18,11 @@ ASSIGNED = np.dtype(
 # How many of them a site can use, how many it withholds, whether its sample keys differ, and the day of its export.
 MATCH = struct.Struct("<II?I")
 _POINT_BYTES = 32
-_MATCH_KEYS = (
-    "Blinded match keys ({}), and no name, date of birth or id. Both sites learn which of their own patients are "
-    "linked. The label site also learns, for each key of each of its patients, whether exactly one patient of the "
-    "other site has it, and which keys lead to the same one: so it can see that a namesake or a twin is there. Epsilon "
-    "takes the links as given: someone who shares a key with another patient can change whether that one is linked, "
-    "and someone whose record is linked wrongly counts as two patients"
+_LINKED = (
+    "The same blinded keys of each other site. The label site learns, for each key of each of its patients, whether "
+    "exactly one patient there has it, and which keys lead to the same one: so it can see that a namesake or a twin is "
+    "there. Epsilon takes the links as given: someone who shares a key with another patient can change whether that "
+    "one is linked, and someone whose record is linked wrongly can count as two patients"
 )
 CLINIC_EVIDENCE = "clinic_evidence"
 
@@ -67,8 +66,11 @@ def evidence_sums(study: VerticalStudy, task: Task) -> dict[tuple[str, str], str
 def _between_sites(study: VerticalStudy) -> list[Disclosure]:
     patients, samples = study.alignment.points(), study.alignment.max_samples
     ids = "Blinded ids, which show the two sites which patients they share"
+    answered = ids
     if match_on := study.alignment.match_on:
-        ids = _MATCH_KEYS.format("; ".join(" + ".join(key) for key in match_on))
+        columns = "; ".join(" + ".join(key) for key in match_on)
+        ids = f"Blinded match keys ({columns}), and no name or id. A site learns which of its own patients are linked"
+        answered = _LINKED
     epsilon = study.privacy.epsilon and study.labels.epsilon
     labels = f"Training labels, randomised at label epsilon {epsilon:g}" if epsilon else "The TRUE training labels"
     down = partial(Disclosure, sender="labels", reader="Each site without labels", form="sealed", by_patient=True)
@@ -94,7 +96,7 @@ def _between_sites(study: VerticalStudy) -> list[Disclosure]:
     byte = partial(up, form="evidence", size=samples, one_model=True, key="evidence")
     return [
         down(task="offer", what=ids, size=_POINT_BYTES * patients, by_patient=False),
-        up(task="answer", what=ids, size=2 * _POINT_BYTES * patients, by_patient=False),
+        up(task="answer", what=answered, size=2 * _POINT_BYTES * patients, by_patient=False),
         down(task="assign", name="sample keys and dates", what=keys, size=ASSIGNED.itemsize * samples),
         up(task="accept", name="a count of usable samples", what=usable, size=MATCH.size),
         down(task="review", name="randomised labels", what=labels, form="labels", size=samples),
