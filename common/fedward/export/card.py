@@ -67,7 +67,8 @@ def _column(study: HorizontalStudy, feature: Feature) -> str:
     if feature.derive == "change":
         return f"This visit's own {feature.of} less the latest earlier one, and NaN if either is unknown."
     if feature.levels:
-        words = ", ".join(f"{place} for {level}" for place, level in enumerate(feature.levels)) + "."
+        places = ", ".join(f"{place} for '{level}'" for place, level in enumerate(feature.levels))
+        words = f"The position of its level: {places}."
     elif feature.kind == "binary":
         words = "0 for no, 1 for yes."
     else:

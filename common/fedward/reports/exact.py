@@ -72,10 +72,20 @@ class Results:
 
     @classmethod
     def of(
-        cls, study: Study, model: Block, intercept: float, train: Samples, test: Samples, *, seed: int | None = None
+        cls,
+        study: Study,
+        model: Block,
+        intercept: float,
+        train: Samples,
+        test: Samples,
+        *,
+        seed: int | None = None,
+        logits: np.ndarray | None = None,
     ) -> Self:
-        """Results that are to be pooled need a secret `seed` for their replicates."""
-        tested, attention, logits = {}, [], model.logits(test) + intercept
+        """Results that are to be pooled need a secret `seed` for their replicates. `logits` saves scoring `test`."""
+        logits = model.logits(test) + intercept if logits is None else logits
+        tested: dict[Part, Tested] = {}
+        attention = []
         last, rate, whole = max(study.horizons, default=None), study.event_rate, views(study)[0]
         for part in parts(study):
             if isinstance(part, Horizon):

@@ -22,7 +22,7 @@ from fedward.reports.summary import of_concordance, of_subgroup, summarise
 from fedward.reports.survival import concordance_sums
 from fedward.reports.tested import Tested
 from fedward.samples import Samples
-from fedward.study.schema import HorizontalStudy, VerticalStudy
+from fedward.study.schema import HorizontalStudy, Study, VerticalStudy
 from fedward.training.fusion import EVIDENCE, evidence
 from fedward.training.trained import Model
 
@@ -36,8 +36,9 @@ _POOLED_RESULTS = ("test", "noised_test", "cohort", "views", "subgroups", "test_
 def describe(model: Model, samples: Samples, tested: np.ndarray) -> Figures:
     """How the model does on the `tested` samples. The others trained it."""
     study, train, test = model.study, samples.take(~tested), samples.take(tested)
-    results = Results.of(study, model.last, model.intercept, train, test)
-    found, logits = summarise(study, results, model.threshold, model.baseline), _logits(model, samples)
+    logits = _logits(model, samples)
+    results = Results.of(study, model.last, model.intercept, train, test, logits=logits[tested])
+    found = summarise(study, results, model.threshold, model.baseline)
     if not study.horizons:
         sides = {"training": ~tested, "test": tested}
         found["loss"] = {name: _loss(samples.label[own], logits[own]) for name, own in sides.items() if own.any()}
@@ -46,7 +47,8 @@ def describe(model: Model, samples: Samples, tested: np.ndarray) -> Figures:
         if (each := np.bincount(test.patients())).max() > 1:
             found["samples_per_patient"] = np.bincount(each)[1:].tolist()
         found["subgroups"] = found.get("subgroups", []) + [
-            {"by": by, "group": group} | of_subgroup(study, _tested(model, test.take(own)), model.threshold)
+            {"by": by, "group": group}
+            | of_subgroup(study, _tested(study, test.take(own), logits[tested][own]), model.threshold)
             for by, group, own in _subgroups(model, test)
             if own.any() and by not in study.subgroups
         ]
@@ -125,7 +127,7 @@ def _partners(model: Model, test: Samples, shared: pd.DataFrame) -> Iterator[Fig
         held = test.keys["patient_id"].isin(own["patient_id"]).to_numpy()
         part = show(View((block,)), list(model.blocks)[:-1], test.take(held))
         if len(part):
-            logits, tested = _logits(model, part), _tested(model, part)
+            tested = _tested(model.study, part, logits := _logits(model, part))
             measured = tested.figures(model.threshold, model.study.event_rate, few=True)
             if part.follow_up is not None:
                 measured |= of_concordance(concordance_sums(part.follow_up, logits, part.patients()), tested)
@@ -137,9 +139,8 @@ def _logits(model: Model, samples: Samples) -> np.ndarray:
     return model.last.logits(samples) + model.intercept
 
 
-def _tested(model: Model, samples: Samples) -> Tested:
-    study = model.study
-    return Tested.of(samples, _logits(model, samples), max(study.horizons, default=None), study.event_rate)
+def _tested(study: Study, samples: Samples, logits: np.ndarray) -> Tested:
+    return Tested.of(samples, logits, max(study.horizons, default=None), study.event_rate)
 
 
 def _loss(label: np.ndarray, logits: np.ndarray) -> float:
