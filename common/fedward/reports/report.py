@@ -36,11 +36,12 @@ def page_of(study: Study, summary: dict[str, Any], model: Model | None = None) -
     tests = {
         "exact" if own["exact"] else "private": own for key in ("noised_test", "test") if (own := summary.get(key))
     }
+    tested_sites = len(summary.get("test_sites") or ()) or summary.get("sites", 0)
     headlines = "auroc", "pooled_auroc", "c_index", "observed_expected"
     values = {
         "study": study,
         "vertical": study.kind == "vertical",
-        "several_sites": study.kind == "horizontal" and not summary.get("local") and summary.get("sites", 0) > 1,
+        "several_sites": study.kind == "horizontal" and not summary.get("local") and tested_sites > 1,
         "unit": _unit(study),
         "tests": tests,
         "with_figures": [name for name, own in tests.items() if any(own.get(key) is not None for key in headlines)],
