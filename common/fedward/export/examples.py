@@ -1,7 +1,5 @@
 """A site's data as the inputs of the ONNX file, for the rows that `predict` scores and in their order."""
 
-from pathlib import Path
-
 import numpy as np
 
 from fedward.export.networks import FEATURES, VISITS, quality_of
@@ -9,13 +7,14 @@ from fedward.inputs.joined import places, read_each
 from fedward.inputs.modalities import read_labels
 from fedward.inputs.visits.features import filled
 from fedward.inputs.visits.windows import read_windows
+from fedward.location import Data
 from fedward.study.mapping import Mapping
 from fedward.study.modalities import QUALITY_INDICATORS
 from fedward.study.schema import HorizontalStudy
 from fedward.training.trained import Model
 
 
-def inputs_of(model: Model, data: Path, mapping: Mapping) -> dict[str, np.ndarray]:
+def inputs_of(model: Model, data: Data, mapping: Mapping) -> dict[str, np.ndarray]:
     if isinstance(model.study, HorizontalStudy) and model.study.features:
         return _of_table(model.study, data, mapping)
     study = model.study
@@ -33,7 +32,7 @@ def inputs_of(model: Model, data: Path, mapping: Mapping) -> dict[str, np.ndarra
     return {name: values[usable] for name, values in found.items()}
 
 
-def _of_table(study: HorizontalStudy, data: Path, mapping: Mapping) -> dict[str, np.ndarray]:
+def _of_table(study: HorizontalStudy, data: Data, mapping: Mapping) -> dict[str, np.ndarray]:
     windows = read_windows(study, data, mapping, labelled=False)
     columns = [filled(own, windows.observed[name], windows.visits.line) for name, own in study.features.items()]
     values, window = np.column_stack(columns).astype(np.float32), windows.samples.window

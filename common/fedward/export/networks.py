@@ -74,7 +74,8 @@ class OfTable(Whole):
         return self.blocks[0](torch.cat([x, real[..., None]], dim=2))
 
     def made_up(self, count: int, random: np.random.Generator) -> dict[str, np.ndarray]:
-        shape, columns = (count,) if self.study.time_axis == "none" else (count, self.study.window), []
+        shape = (count,) if self.study.time_axis == "none" else (count, self.study.window)
+        columns: list[np.ndarray] = []
         for feature in self.study.features.values():
             spread = feature.scale * random.normal(size=shape)
             if feature.kind != "number":

@@ -103,7 +103,7 @@ def _brier(study: HorizontalStudy, samples: Samples, logits: dict[str, np.ndarra
         return None
     losses = pd.DataFrame({name: (label - expit(own)) ** 2 for name, own in logits.items()})
     losses["difference"] = losses["shared"] - losses["own"]
-    patient, found = samples.patients(), {}
+    patient, found = samples.patients(), dict[str, Any]()
     for name, loss in losses.items():
         mean = np.average(loss, weights=weight)
         error = np.linalg.norm(np.bincount(patient, weight * (loss - mean))) / weight.sum()

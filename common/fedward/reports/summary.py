@@ -19,7 +19,7 @@ _BY_HORIZON = ("auroc", "brier", "event_rate", "mean_risk", "observed_expected",
 Figures = dict[str, Any]
 
 
-def summarise(study: Study, results: Results, threshold: float, baseline: Sequence[float] = ()) -> Figures:
+def summarise(study: Study, results: Results, threshold: float, baseline: Sequence[float] | np.ndarray = ()) -> Figures:
     """`test` and `cohort`, any `subgroups`, and for a vertical study `views`. `baseline` is the model's."""
     whole = results.whole
     test = {"exact": True} | _figures(study, whole, threshold)
@@ -85,7 +85,7 @@ def of_concordance(sums: np.ndarray, tested: Tested) -> Figures:
 
 
 def _by_horizon(
-    study: Study, results: Results, last: Figures, threshold: float, baseline: Sequence[float]
+    study: Study, results: Results, last: Figures, threshold: float, baseline: Sequence[float] | np.ndarray
 ) -> list[Figures]:
     assert len(baseline) or len(study.horizons) == 1, "earlier horizons need the model's baseline"
     rows = []
