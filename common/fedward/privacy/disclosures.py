@@ -45,7 +45,8 @@ def disclosures(study: Study) -> list[Disclosure]:
         task="exact",
         block=list(study.blocks())[-1],
         name="exact test results",
-        what="Exact test results, resamples of them, and counts of patients. Only with `join --allow-exact`",
+        what="Exact test results, also by horizon and subgroup, resamples of them, and counts of patients. "
+        "Only with `join --allow-exact`",
         reader="Everyone, summed over sites",
         form="sum",
         sender="block",
