@@ -36,7 +36,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from sites_in_process import asking
 
 # The targets come from about this many patients.
-MANY = 30_000
+MANY = 20_000
 ONE_ROW = {"name": "one-row", "event_rate": 0.4, "time_axis": "none", "features": {"x": {"centre": 0, "scale": 1}}}
 TIMED = {"time": "days", "status": "status", "competing": [2], "horizons": [730, 1825]}
 
@@ -198,7 +198,7 @@ def cohort(case, study, plan, random):
     guess = logits.mean() + random.normal(0, 0.5), logits.std() * np.exp(random.normal(0, 0.4))
     ask = asking(study, plan, train, test, sizes, random)
     found = noised.figures(study, plan, noised.conduct(study, plan, ask, sizes, guess))
-    many = [sites.draw(site, size * max(MANY // case.patients, 4)) for site, size in enumerate(sites.sizes)]
+    many = [sites.draw(site, size * max(MANY // case.patients, 3)) for site, size in enumerate(sites.sizes)]
     yield from targets(study, many, found)
     events = sum(np.count_nonzero(np.bincount(part.patients(), part.label)) for part in test)
     for name, true in {"patients": tested.sum(), "events": events}.items():
@@ -231,6 +231,7 @@ def main(
         rows[name] = dict(table.loc["c_index" if study.horizons else "auroc"])
         rows[name] |= {"forecast": forecast(study, plan, patients=case.patients, sites=case.sites)}
         rows[name] |= {"figures": len(often), "least covered": often.idxmin(), "its coverage": often.min()}
+        print(name, pd.DataFrame(rows).T.infer_objects().round(3).iloc[-1].to_dict(), file=sys.stderr, flush=True)
     print(pd.DataFrame.from_dict(rows, orient="index").round(3).to_string())
 
 

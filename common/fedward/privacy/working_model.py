@@ -54,6 +54,11 @@ def with_rate(shares: np.ndarray, rate: float) -> np.ndarray:
     return shares * np.where(event, rate / shares[event].sum(), (1 - rate) / shares[~event].sum())
 
 
+def shrunk(found: np.ndarray, error: float, guessed: np.ndarray) -> np.ndarray:
+    """The classes' shares, from those `found` with this noise. A guess may be off by about its own size."""
+    return np.maximum(guessed + (found - guessed) * guessed**2 / (guessed**2 + error**2), guessed / 50)
+
+
 class WorkingModel:
     """From the `shares` of the classes and the `concordance`. Logits are in standard deviations within a class."""
 
@@ -84,6 +89,12 @@ class WorkingModel:
             self.above[own] * (higher - self.concordance) + self.above.T[own] * (1 - higher - self.concordance)
         ) @ self.shares
 
+    def mean_term(self, other: "WorkingModel", shift: float = 0) -> float:
+        """Of the samples of another model, whose logits are higher by `shift`."""
+        higher = ndtr((shift + other.means[:, None] - self.means) / 2**0.5)
+        terms = self.above * (higher - self.concordance) + self.above.T * (1 - higher - self.concordance)
+        return float(other.shares @ terms @ self.shares)
+
     @property
     def leads(self) -> np.ndarray:
         """By class, the share of samples that it should rank above, less the share that should rank above it."""
@@ -95,10 +106,22 @@ class WorkingModel:
         return float(compared.max() * max(self.concordance, 1 - self.concordance))
 
     @cached_property
+    def _typical_terms(self) -> tuple[np.ndarray, np.ndarray]:
+        """Those of the model's own samples, and their shares."""
+        own = np.arange(len(self.shares)).repeat(len(_NORMAL))
+        return self.terms(own, (self.means[:, None] + _NORMAL).ravel()), self.shares[own] / len(_NORMAL)
+
+    @property
     def variance(self) -> float:
         """Of a term."""
-        own = np.arange(len(self.shares)).repeat(len(_NORMAL))
-        return float(self.shares[own] @ self.terms(own, (self.means[:, None] + _NORMAL).ravel()) ** 2 / len(_NORMAL))
+        terms, shares = self._typical_terms
+        return float(shares @ terms**2)
+
+    def clip_for(self, bias: float) -> float:
+        """The lowest clip on a term that takes no more than this from the concordance."""
+        (terms, shares), clips = self._typical_terms, np.linspace(0.5, 1, 26) * self.largest_term
+        lost = (np.abs(terms) - clips[:, None]).clip(min=0) @ shares / self.pairs
+        return float(clips[np.argmax(lost <= bias)])
 
     def quantiles(self, levels: np.ndarray) -> np.ndarray:
         """Of all logits, in their standard deviations."""

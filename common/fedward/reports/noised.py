@@ -126,7 +126,7 @@ def _counts(outline: Outline, answers: Answers) -> Figures:
     events = Estimate(answer.total[1] + moved, answer.noise**2 / 2 + outline.patients.variance / 4)
     found = {}
     for name, (value, variance) in {"patients": outline.patients, "events": events}.items():
-        reach = 1.96 * variance**0.5 + 0.5
+        reach = 2.1 * variance**0.5 + 0.5
         found |= {name: max(float(value), 0), f"{name}_interval": [max(value - reach, 0), max(value, 0) + reach]}
     return found
 

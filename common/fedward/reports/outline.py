@@ -80,10 +80,10 @@ class Outline:
 
         stated = second.public.given if second else (centre, deviation, 1, rate.value)
         ranks = spread.moments(centre + deviation * shape / shape.std(), *stated[:2])[:, 0]
-        gains = profile.gains(*stated[2:])[:2] * weight.value * seen.value / (weight.value * counted.value)
+        gains = profile.gains(*stated[2:])[:2] * seen.value / counted.value
         variances = np.array([rate.value * (1 - rate.value), ranks.var() + 1e-6])
-        noise = plan[Profile.name].noise if second else 0.0
-        rate_variance, rate_and_rank, rank_variance = _between(second, sizes, gains, noise, variances, limit)
+        noise, effect = plan[Profile.name].noise if second else 0.0, design_effect(study, limit).value
+        rate_variance, rate_and_rank, rank_variance = _between(second, sizes, gains, noise, variances, effect)
         mean_rank = second.total[1] / gains[1] / counted.value if second and len(sizes) == 1 else ranks.mean()
         anchors = Anchors(
             *stated[:2],
@@ -130,9 +130,18 @@ def _guess_of(answers: Answers) -> tuple[float, float]:
     return float(logit(next(iter(answers.values())).public.centre)), 1.0
 
 
-def design_effect(limit: float) -> Estimate:
-    """The variance of a patient's terms for each unit of their weight, over that of one sample. It is a guess."""
-    return Estimate(limit**-0.8, (0.5 * limit**-0.8) ** 2 * (1 - 1 / limit) + 0.15**2 / limit**2)
+def shares_an_outcome(study: Study) -> bool:
+    """Whether a patient's samples tend to: their two eyes do, and so do windows that end in one event."""
+    return bool(study.horizons or study.modalities)
+
+
+def design_effect(study: Study, limit: float) -> Estimate:
+    """A guess at the variance of a patient's terms for each unit of their weight, over that of one sample."""
+    if limit == 1:
+        return Estimate(1, 0.15**2)
+    typical = study.privacy.samples_per_patient
+    guess = (0.75 if shares_an_outcome(study) else typical**-0.9) * typical / limit
+    return Estimate(guess, (guess / 2) ** 2)
 
 
 def _patients(study: Study, plan: Plan, tested: Answer | None, counted: Estimate) -> Estimate:
@@ -174,7 +183,7 @@ def _outcomes(study: Study, first: Answer | None, second: Answer | None, mass: f
         variance = error**2 * (contrast**2).sum() + binomial / mass
         rate = rate.with_others(Estimate(rate.value + found @ contrast, variance))
         guessed = working_model.with_rate(shares, np.clip(rate.value, 0.01, 0.99))
-        shares = np.maximum(guessed + (found - guessed) * guessed**2 / (guessed**2 + error**2), guessed / 50)
+        shares = working_model.shrunk(found, error, guessed)
     if second:
         *_, gain, stated = second.public.given
         divisor = profile.gains(gain, stated)[0] * mass
@@ -210,7 +219,7 @@ def _logits(
 
 
 def _between(
-    answer: Answer | None, sizes: np.ndarray, gains: np.ndarray, noise: float, variances: np.ndarray, limit: float
+    answer: Answer | None, sizes: np.ndarray, gains: np.ndarray, noise: float, variances: np.ndarray, effect: float
 ) -> tuple[Estimate, Estimate, Estimate]:
     """Between sites: the variance of their event rates, its covariance with their mean ranks, and those's variance."""
     if len(sizes) == 1:
@@ -220,9 +229,9 @@ def _between(
     if answer:
         damped, errors = 1 / (sizes + profile.DAMPING), (noise / gains) ** 2
         means, whole = answer.total[:2] / gains / sizes.sum(), damped @ sizes**2
-        products = answer.total[3:] / gains[[0, 0, 1]] / gains[[0, 1, 1]] / whole - means[[0, 0, 1]] * means[[0, 1, 1]]
+        products = answer.total[-3:] / gains[[0, 0, 1]] / gains[[0, 1, 1]] / whole - means[[0, 0, 1]] * means[[0, 1, 1]]
         products[[0, 2]] -= errors * (damped.sum() / whole - len(sizes) / sizes.sum() ** 2)
-        products[[0, 2]] -= variances * design_effect(limit).value * (damped @ sizes / whole - 1 / sizes.sum())
+        products[[0, 2]] -= variances * effect * (damped @ sizes / whole - 1 / sizes.sum())
         apart = np.maximum(products[[0, 2]], [rate.value / 2, rank.value / 2])
         squared, linear = (damped**2).sum() / whole**2, damped**2 @ sizes**2 / whole**2
         of_squares = 2 * errors**2 * squared + 4 * errors * apart * linear

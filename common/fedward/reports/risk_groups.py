@@ -19,18 +19,21 @@ Draws = dict[str, np.ndarray]
 DRAWS = 600
 FALSE_RATES = np.array([0.02, 0.05, *np.arange(1, 10) / 10])
 
+# Of the draws, at each end of an interval. It is below 2.5%, since the variances are themselves estimates.
+_TAIL = 0.014
 _GROUP_COUNTS = (40, 20, 10, 5, 3, 2)
 # A group has this many patients, and noise of at most this part of its events.
 _FEWEST = 20
 _NOISIEST = 0.3
 # How far the logits may be from the outline's shape: their mean and log deviation within a group, and over all.
-_GROUP_ERRORS = (0.3, 0.2)
+_GROUP_ERRORS = (0.45, 0.3)
 _SHAPE_ERRORS = (0.06, 0.08)
 # How unequal the two outcomes' spreads may be, and how far the calibration slope from that of normal logits, in logs.
+# Both grow with the gap between the outcomes.
 _SPREADS_ERROR = 0.15
 _SLOPE_ERROR = 0.1
 # Those censored in an interval were at risk for about half of it.
-_AT_RISK = (0.5, 0.12)
+_AT_RISK = (0.5, 0.2)
 _SLOPE_PRIOR = 5.0
 
 
@@ -122,17 +125,17 @@ def of_ranks(outline: Outline, table: Table, auroc: Concordance, threshold: floa
     rate = table.events.sum(axis=1) / table.mass.sum(axis=1).clip(min=1e-3)
     share = rate.clip(0.01, 0.99)[:, None]
     value = np.clip(auroc.value, 0.01, 0.99)
-    gap = 2**0.5 * ndtri(_varied(random, value, auroc.variance(value) ** 0.5).clip(0.002, 0.998))[:, None]
+    gap = 2**0.5 * ndtri(_varied(random, value, 1.1 * auroc.variance(value) ** 0.5).clip(0.002, 0.998))[:, None]
     centre, deviation = _logits(outline, random, _SHAPE_ERRORS)
     within = deviation / np.sqrt(1 + gap**2 * share * (1 - share))
-    unequal = np.exp(_varied(random, 0, _SPREADS_ERROR))[:, None]
+    unequal = np.exp(_varied(random, 0, _SPREADS_ERROR * np.hypot(1, gap[0, 0] / 2)))[:, None]
     counts = []
     for outcome, part in ((0, 1 - share), (1, share)):
         standard = (logits - centre - within * gap * (outcome - share)) / (within * unequal ** (outcome - share))
         density = widths * np.exp(-(standard**2) / 2) + 1e-12
         counts.append(part * density / density.sum(axis=1, keepdims=True))
     found = _of_tallies(expit(logits), np.stack(counts, axis=1), logits >= logit(threshold))
-    slope = (gap / within)[:, 0] * np.exp(_varied(random, 0, _SLOPE_ERROR))
+    slope = (gap / within)[:, 0] * np.exp(_varied(random, 0, _SLOPE_ERROR * np.hypot(1, abs(gap[0, 0]) ** 1.3)))
     del found["auroc"], found["event_rate"]
     return found | {"calibration_slope": slope, "observed_expected": rate / found["mean_risk"]}
 
@@ -145,9 +148,9 @@ def mean_risk(outline: Outline, concordance: float) -> np.ndarray:
 
 
 def ends(draws: np.ndarray) -> np.ndarray:
-    """Of the 95% interval, with a margin for the number of draws. A draw with no value could lie at either end."""
+    """Of the 95% interval. A draw with no value could lie at either end."""
     low, high = (np.sort(np.where(np.isnan(draws[1:]), end, draws[1:]), axis=0) for end in (-1e9, 1e9))
-    return np.array([low[int(0.02 * len(low))], high[-1 - int(0.02 * len(low))]])
+    return np.array([low[int(_TAIL * DRAWS)], high[-1 - int(_TAIL * DRAWS)]])
 
 
 def _of_tallies(risk: np.ndarray, counts: np.ndarray, flags: np.ndarray) -> Draws:

@@ -12,7 +12,7 @@ from scipy.special import ndtr
 
 from fedward.privacy import working_model
 from fedward.privacy.queries import Public, TestQuery
-from fedward.privacy.queries.profile import Profile
+from fedward.privacy.queries.profile import CLASS_GAIN, Profile
 from fedward.privacy.working_model import WorkingModel
 from fedward.samples import Samples
 from fedward.study.schema import Study
@@ -101,7 +101,7 @@ class Ranks(TestQuery):
     def rows(self, samples: Samples, logits: np.ndarray, public: Public) -> np.ndarray:
         step = Step.of(public)
         rate, rank, rest = _of_the_site(step.anchors, public.own)
-        model = WorkingModel(working_model.with_rate(step.shares, rate), step.concordance)
+        model = WorkingModel(working_model.with_rate(_own_shares(step, public.own), rate), step.concordance)
         own = working_model.classes(public.study, samples, working_model.PARTS)
         standard = (logits + public.intercept - _mean_logit(model, step, rank)) / step.deviation
         terms = model.terms(own, standard) - model.leads[own] * rest
@@ -119,13 +119,21 @@ def _of_the_site(anchors: Anchors, own: tuple[float, ...]) -> tuple[float, float
     """
     if not own:
         return anchors.rate, anchors.rank, 0.0
-    events, ranks, _, size = own
+    events, ranks, *_, size = own
     rate = anchors.stated_rate + events / (anchors.event_gain * size) - anchors.rate
     rank = ranks / (anchors.rank_gain * size) - anchors.rank
     of_rate, of_rank, subtracted = anchors.trust(size)
     rest = subtracted * (1 - of_rank) * rank * RANK_DEVIATION / anchors.rank_deviation
     rate = np.clip(anchors.rate + of_rate * rate, anchors.rate / 20, 1 - (1 - anchors.rate) / 20)
     return float(rate), float(anchors.rank + of_rank * rank), float(rest)
+
+
+def _own_shares(step: Step, own: tuple[float, ...]) -> np.ndarray:
+    """Sites differ in their follow-up too."""
+    if len(own) < len(step.shares) + 4:
+        return step.shares
+    divisor = CLASS_GAIN * step.anchors.rank_gain * own[-1]
+    return working_model.shrunk(np.array(own[3:-1]) / divisor, step.anchors.noise / divisor, step.shares)
 
 
 def _mean_logit(model: WorkingModel, step: Step, rank: float) -> float:
