@@ -24,9 +24,11 @@ _MISFIT = 0.025
 # The sampling variance at a concordance of c goes about as c (1 - c) to this power.
 _POWER = 1.2
 # It is itself estimated, from clipped terms, so it is raised by this factor.
-_MARGIN = 1.3
+_MARGIN = 1.25
 # The pooled AUROC's lead rests on approximate ranks, which are off by about this part of it.
 _GAP_ERROR = 0.2
+# An interval is rounded outward to this.
+_STEP = 1e-4
 
 
 class Concordance(NamedTuple):
@@ -41,9 +43,9 @@ class Concordance(NamedTuple):
 
     def interval(self) -> list[float]:
         """The concordances that the estimate is within 1.96 standard deviations of, as in Wilson's interval."""
-        candidates = np.append(np.linspace(0, 1, 4001), value := np.clip(self.value, 0, 1))
+        candidates = np.append(np.arange(0, 1, _STEP), value := np.clip(self.value, 0, 1))
         kept = candidates[(candidates - value) ** 2 <= 1.96**2 * self.variance(candidates)]
-        return [float(kept.min()), float(kept.max())]
+        return [max(float(kept.min()) - _STEP, 0), min(float(kept.max()) + _STEP, 1)]
 
 
 def start(outline: Outline, answers: Sequence[Answer]) -> float:
