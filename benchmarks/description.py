@@ -85,7 +85,7 @@ def exact(frame, days):
         known = kept[name].dropna()
         found[name, "", "missing"] = kept[name].isna().mean()
         found |= {(name, level, "share"): (known == at).mean() for at, level in enumerate("abcd")}
-        found |= {(name, "yes", "share"): known.mean(), (name, "", "beyond_limits"): (known.abs() > LIMIT).mean()}
+        found[name, "yes", "share"] = known.mean()
         found |= {
             (name, "", "mean"): known.clip(-LIMIT, LIMIT).mean(),
             (name, "", "sd"): known.clip(-LIMIT, LIMIT).std(ddof=0),

@@ -174,8 +174,8 @@ def _resumes(latest: Checkpoint, options: str, charter: Charter, *, abandon: boo
 
 
 def _not_overtaken(folder: ServerFolder, study: Study, state: Checkpoint) -> Checkpoint:
-    """A site is in one run of a study at a time."""
-    if "report" not in state.steps_done:
+    """A site is in one run of a study at a time. A run that has its results needs the sites no more."""
+    if "evaluate" not in state.steps_done:
         for later in runs_in(folder.runs(study.name)):
             if later.number > state.number and later.sizes:
                 raise FedwardError(f"Run {state.id} was ended by run {later.id}. Use --new-run --abandon.")

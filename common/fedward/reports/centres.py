@@ -51,7 +51,7 @@ def _estimated(name: str, feature: Feature, rows: dict[tuple[str, str, str], Row
         new = {level: _share(row) for level, row in shares.items() if _excludes(row, stated.get(level, 0))}
         whole = sum((stated | new).values())
         return {"shares": {level: round(share / whole, 3) for level, share in (stated | new).items()}} if new else {}
-    cut = (name, "", "beyond_limits") in rows
+    cut = (name, "", names_of(feature)[0]) not in rows
     mean, spread = (rows[name, "", WINSORISED + statistic if cut else statistic] for statistic in names_of(feature))
     found = {}
     if _excludes(mean, feature.centre):

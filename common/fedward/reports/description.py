@@ -47,6 +47,8 @@ def estimates(query: Description, total: np.ndarray, noise: float, radius: float
     steps = {IN_EXPORT: included + excluded.sum(axis=0), **dict(zip(query.reasons, excluded, strict=True))}
     flow = [{"part": part, "step": step} | _count(count) for step, count in (steps | {INCLUDED: included}).items()]
 
+    flow[0]["value"] = min(sum(row["value"] for row in flow[1:]), flow[0]["high"])  # so that the flow adds up
+
     table = [_row(PATIENTS, part, "count") | _count(included)]
     if query.cells:
         events = cells[len(query.days) + 1 :][: len(query.days)].sum(axis=0) if query.days else cells[1]
@@ -109,8 +111,6 @@ def _number(name: str, feature: Feature, sums: np.ndarray, known: np.ndarray, lo
     cut = beyond[0] > _SURE * beyond.std()
     for statistic, figure in zip(names_of(feature), figures, strict=True):
         yield _row(name, "", WINSORISED + statistic if cut else statistic) | figure
-    if cut:
-        yield _row(name, "", "beyond_limits") | _mean(beyond, known, lost, 0, 1)
 
 
 def _agreeing(included: np.ndarray, cells: np.ndarray, deviations: Sums) -> tuple[np.ndarray, np.ndarray]:

@@ -72,7 +72,6 @@ def exact(study: Study, query: Description, patients: Samples) -> Figures:
             mean, spread = names_of(feature)
             own[name, "", mean] = in_units(feature, float(known.mean()))
             own[name, "", spread] = spread_in_units(feature, float(known.std()))
-            own[name, "", "beyond_limits"] = float(np.mean(np.abs(known) > LIMIT))
     return own
 
 

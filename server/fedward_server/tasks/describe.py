@@ -24,7 +24,7 @@ class Describing(Untrained):
         self.once("sizes", lambda: self.ask_sizes(list(self.study.blocks())))
         for block, query in descriptions(self.study).items():
             self.once(query.name, partial(self.describe, block, query))
-        self.once("summary", partial(self.summarise, synthetic=synthetic))
+        self.once("evaluate", partial(self.summarise, synthetic=synthetic))
         self.once("report", lambda: write_description(self.folder, self.study, self.state.summary))
         self.deliver(self.request("finish", summary=json.dumps(self.state.summary)))
 

@@ -63,7 +63,7 @@ class Validating(Untrained):
             "threshold": self.study.flag_from(),
             "test": noised.figures(self.study, self.plan, answers),
         }
-        found["test_by_site"] = [self._of_site(site, answers) for site in tested] if len(tested) > 1 else []
+        found["test_by_site"] = [self._of_site(site, answers) for site in tested] if self._opens_parts(tested) else []
         found["model"] = {key: value for key, value in state.model.items() if key != "study"}
         state.summary = self.heading(state.members if self.is_vertical else tested, synthetic=synthetic) | found
 
@@ -75,10 +75,13 @@ class Validating(Untrained):
             self.state.summed[f"{request.task} {request.step}"] = mean.sites
         return found
 
+    def _opens_parts(self, sites: list[str]) -> bool:
+        return len(sites) > 1 and self.study.federation.topology == "star"
+
     def _parts(self, request: Request, sites: list[str], length: int) -> dict[str, np.ndarray]:
         """Each site's own sum, which has its full noise. It is the stored answer, so it costs nothing more."""
         federation, found = self.federation, {}
-        if len(sites) > 1 and self.study.federation.topology == "star":
+        if self._opens_parts(sites):
             whole = self.divisor(self.last, list(self.state.sizes[self.last]))
             for site in sites:
                 request.key.CopyFrom(federation.key_from(self.holders()))
