@@ -76,9 +76,10 @@ def _first_inputs(modality: ModalityData, labelled: pd.DataFrame | None) -> pd.D
     usable = ~np.any([np.zeros(len(values), bool), *reader.unusable().values()], axis=0)
     if labelled is not None:
         usable &= values.index.isin(modality.pairs(labelled)[0]["row"])
-    # The values settle a tie, so that the order of the file does not.
-    rows = pd.concat([reader.keys, values], axis=1).assign(time=reader.times)[usable]
-    return rows.sort_values(["date", "sample", "time", *values]).drop_duplicates(PATIENT).set_index(PATIENT)[[*values]]
+    rows = pd.concat([reader.keys, values], axis=1)
+    # A row's hash settles a tie: the order of the file should not, and its values would favour the low ones.
+    rows = rows.assign(time=reader.times, tie=pd.util.hash_pandas_object(rows, index=False))[usable]
+    return rows.sort_values(["date", "sample", "time", "tie"]).drop_duplicates(PATIENT).set_index(PATIENT)[[*values]]
 
 
 def _samples(query: Description, reasons: pd.Series, labelled: pd.DataFrame, values: pd.DataFrame) -> Samples:

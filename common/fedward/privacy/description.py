@@ -34,6 +34,8 @@ _NORMAL_MEAN, _NORMAL_VARIANCE, _DEVIATIONS = 1.2, 4.5, 4
 # Above this ratio of patients to noise, some precision goes to a wider radius.
 _AMPLE = 40
 _INTERVALS = 4
+# The variables that no column gives: the share of a patient's samples with the event, and whether they have a modality.
+_RATE, _PRESENCE = Feature(kind="binary"), Feature(kind="binary", levels={"absent": (), "present": ()})
 
 
 class Sums(NamedTuple):
@@ -149,7 +151,7 @@ class Description(Query):
 def descriptions(study: Study) -> dict[str, Description]:
     """By block. In a vertical study each modality has its own, and the labels have the fusion's."""
     several = study.sample_key or getattr(study, "time_axis", "none") != "none"
-    rate = {EVENT_RATE: Feature(kind="binary")} if several and not study.horizons else {}
+    rate = {EVENT_RATE: _RATE} if several and not study.horizons else {}
     held = {
         name: {f"{name}.{column}": feature for column, feature in modality.features().items()}
         for name, modality in study.modalities.items()
@@ -160,7 +162,7 @@ def descriptions(study: Study) -> dict[str, Description]:
     elif study.modalities:
         variables: dict[str, Feature] = {}
         for name, own in held.items():
-            variables |= {name: Feature(kind="binary", levels={"absent": (), "present": ()})} | own
+            variables |= {name: _PRESENCE} | own
         found = [Description(PREDICTOR, variables | rate, [NO_OUTCOME, NO_INPUT], labelled=study)]
     else:
         dated = study.time_axis != "none"
@@ -169,6 +171,10 @@ def descriptions(study: Study) -> dict[str, Description]:
         reasons += [*map(outside_criterion, study.include), NO_OUTCOME]
         found = [Description(PREDICTOR, rate | study.features, reasons, labelled=study)]
     return {description.block: description for description in found}
+
+
+def can_be_missing(feature: Feature) -> bool:
+    return feature is not _RATE and feature is not _PRESENCE
 
 
 def outside_criterion(feature: str) -> str:

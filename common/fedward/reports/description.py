@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from scipy.optimize import isotonic_regression
 
-from fedward.privacy.description import LIMIT, Description, Sums, even_share, levels_of
+from fedward.privacy.description import LIMIT, Description, Sums, can_be_missing, even_share, levels_of
 from fedward.study.cohort import Feature
 from fedward.study.schema import FUSION, LABELS, PREDICTOR
 
@@ -93,7 +93,8 @@ def _variable(name: str, feature: Feature, sums: np.ndarray, weight: np.ndarray,
             own -= np.mean(own, axis=0)
         for level, centred in zip(levels_of(feature), own, strict=True):
             yield _row(name, level, "share") | _mean(centred + even_share(feature) * known, known, lost, 0, 1)
-    yield _row(name, "", "missing") | _mean(missing, weight, lost, 0, 1)
+    if can_be_missing(feature):
+        yield _row(name, "", "missing") | _mean(missing, weight, lost, 0, 1)
 
 
 def _number(name: str, feature: Feature, sums: np.ndarray, known: np.ndarray, lost: np.ndarray) -> Iterator[Row]:

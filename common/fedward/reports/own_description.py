@@ -89,9 +89,8 @@ def differences(query: Description, patients: Samples, table1: list[Row]) -> Ite
             "The outcome is yes", patients.label[included], pooled[EVENTS, "yes", "share"], factor, binary=True
         )
     for name, feature, values in _variables(query, patients):
-        yield from _of_share(
-            f"{name} is missing", np.isnan(values), pooled[name, "", "missing"], factor, only_more=True
-        )
+        if missing := pooled.get((name, "", "missing")):
+            yield from _of_share(f"{name} is missing", np.isnan(values), missing, factor, only_more=True)
         if len(known := values[~np.isnan(values)]) < _FEWEST:
             continue
         if feature.kind == "number":
