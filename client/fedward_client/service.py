@@ -103,10 +103,9 @@ class Responder:
     def idle(self) -> bool:
         """A site that approved training waits for that alone: the coordinator may never ask for the other tasks."""
         approval = self.folder.approval(self.study)
-        awaited = [TRAIN] if TRAIN in approval.tasks else approval.tasks
-        return all(self.folder.runs_left(approval, task) < 1 for task in awaited) and not self.folder.under_way(
-            self.study
-        )
+        awaited = [task for task in approval.tasks if task == TRAIN] or approval.tasks
+        done = all(self.folder.runs_left(approval, task) < 1 for task in awaited)
+        return done and not self.folder.under_way(self.study)
 
     def _run_for(self, request: Request) -> SiteRun:
         approval = self.folder.approval(self.study)  # the operator may have joined again

@@ -140,7 +140,7 @@ class Description(Query):
         """
         if not self.days or samples.follow_up is None:
             return (samples.label[:, None] == np.arange(self.cells)).astype(float)
-        days, why = samples.follow_up.T.astype(float)
+        days, why = samples.follow_up[:, 0].astype(float), samples.follow_up[:, 1]
         why, places = np.where(days > self.days[-1], CENSORED, why)[:, None], np.arange(len(self.days) + 1)
         followed = np.interp(days, [0, *self.days], places)[:, None]
         interval = np.searchsorted(self.days, days)[:, None] == places[:-1]

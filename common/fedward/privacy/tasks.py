@@ -72,6 +72,7 @@ def plan_for(
         )
         for block in study.blocks()
     ]
+    target: float | None
     if task == DESCRIBE:
         target, shared = privacy.describe_epsilon, privacy.noise == "shared"
         asked: Mapping[Query, str] = {query: block for block, query in descriptions(study).items()}

@@ -45,8 +45,8 @@ def estimates(query: Description, total: np.ndarray, noise: float, radius: float
     )
     part = part_of(query)
     steps = {IN_EXPORT: included + excluded.sum(axis=0), **dict(zip(query.reasons, excluded, strict=True))}
-    flow = [{"part": part, "step": step} | _count(count) for step, count in (steps | {INCLUDED: included}).items()]
-
+    steps[INCLUDED] = included
+    flow: list[Row] = [{"part": part, "step": step} | _count(count) for step, count in steps.items()]
     flow[0]["value"] = min(sum(row["value"] for row in flow[1:]), flow[0]["high"])  # so that the flow adds up
 
     table = [_row(PATIENTS, part, "count") | _count(included)]
