@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 import tarfile
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -15,6 +16,7 @@ from fedward.files import dump_record, parse_record
 from fedward.inputs.modalities import read_queue
 from fedward.migrations import MIGRATIONS
 from fedward.reports.report import page_of
+from fedward.study.inputs import scoring_study
 from fedward.study.mapping import Mapping
 from fedward_client.storage.folder import SiteFolder
 from fedward_client.storage.patient_files import write_frame
@@ -23,6 +25,7 @@ from fedward_server.audit import AuditLog
 from fedward_server.checkpoint import Checkpoint
 from fedward_server.federation import Federation
 from fedward_server.folder import ServerFolder
+from fedward_server.given_model import GivenModel
 from fedward_server.tasks.vertical import screen
 from harness import ENVIRONMENT, DirectGrid, Network, summary
 
@@ -84,6 +87,19 @@ def test_a_released_model_gives_the_same_risks(stored, kind):
         found = api.predict(api.load_model(stored / kind / folder), stored / kind / DATA[kind]).risks
         found = found.drop(columns="modalities", errors="ignore")
         pd.testing.assert_frame_equal(found, pd.read_parquet(stored / kind / "risks.parquet"), atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", DATA)
+def test_a_released_model_scores_alike_in_a_validation_of_todays_study(stored, kind):
+    given = GivenModel(
+        stored / kind / "server/runs" / kind / json.loads((stored / kind / "stored.json").read_text())["run"]
+    )
+    study = api.load_study("ms" if kind == "ms" else stored / "tables/tables.yaml")
+    given.check_for_validation(study)
+    found = api.predict(replace(given.model, study=scoring_study(study, given.model.study)), stored / kind / DATA[kind])
+    assert found.risks["risk"].to_numpy() == pytest.approx(
+        pd.read_parquet(stored / kind / "risks.parquet")["risk"], abs=1e-5
+    )
 
 
 @pytest.mark.parametrize("kind", DATA)

@@ -89,9 +89,8 @@ def simulate(
         raise FedwardError(f"The policy is `open` or `default`, not '{policy}'.")
     layout = Layout(sites=sites, alpha=alpha, site_column=site_column, seed=seed, policy=policy)
     study = simulation.with_rounds(study, rounds)
-    given = {
-        key: None if path is None else Path(path) for key, path in {"model": model, "start_from": start_from}.items()
-    }
+    folders = {"model": model, "start_from": start_from}
+    given: dict[str, Any] = {key: Path(folder) for key, folder in folders.items() if folder is not None}
     source = _source(study, data, mapping)
     return simulation.simulate(study, *source, Path(out), layout, synthetic=synthetic, forks=None, task=task, **given)
 
