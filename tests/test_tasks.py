@@ -14,6 +14,7 @@ from fedward.files import dump_record, read_record
 from fedward.privacy.description import descriptions
 from fedward.privacy.queries import Public
 from fedward.privacy.size_warning import expected_size
+from fedward.privacy.tasks import plan_for
 from fedward.study.load import load_study
 from fedward.training.build import build
 from fedward.training.trained import Model
@@ -21,6 +22,7 @@ from fedward_client.policy import Proposal
 from fedward_deploy import api
 from fedward_proto.payloads_pb2 import Request
 from fedward_server.audit import AuditLog
+from fedward_server.checkpoint import Checkpoint
 from fedward_server.federation import Federation
 from fedward_server.given_model import GivenModel
 from fedward_server.runs import choose_run, choose_untrained, coordinator
@@ -151,6 +153,28 @@ def test_training_reports_the_description_its_cost_and_its_start(described, tmp_
     assert [entry["run"] for entry in Model.load(results).lineage] == ["their-run"]
     again = choose_run(network.server, network.charter, rounds=None, new_run=True, start_from=str(results / "model"))
     assert ([entry["run"] for entry in again.lineage], len(again.earlier)) == (["their-run", results.name], 1)
+
+
+def test_an_imported_models_epsilon_keeps_its_conditions(described, tmp_path):
+    network, _ = described
+    given, state = GivenModel(model_in(tmp_path, network.study, [0, 0, 0, 0])), Checkpoint("run", "", 1, 1)
+    at_two = load_study(network.root / "study.yaml", ["privacy.sites_per_patient=2"])
+    given.model.privacy.update(noise="shared", sites_per_patient=1, epsilon_by_sites={"1": 2.0, "2": 4.5})
+    given.as_import(state, at_two)
+    assert (state.imported["epsilon"], state.imported["noise"]) == (4.5, "shared")
+    given.model.privacy["with_start"] = {"epsilon": None, "delta": 2e-5}
+    given.to_validate(state, network.charter)
+    assert state.model["privacy"]["epsilon"] is None
+
+
+def test_test_sites_cannot_spend_more_than_the_study_states():
+    with pytest.raises(FedwardError, match="takes no sigma"):
+        load_study("ms", ["split={by: site, test_sites: [north]}", "privacy.sigma=60"])
+
+
+def test_a_vertical_validation_allows_for_a_patient_who_moves_between_two_sizes():
+    plan = plan_for(load_study("glaucoma"), "validate")
+    assert max(plan["size/images"].by_role) == pytest.approx(2**0.5) and plan.epsilon() <= 0.5
 
 
 def test_validation_scores_with_the_models_own_scaling_and_survives_a_stop(tmp_path):

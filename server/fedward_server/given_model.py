@@ -61,7 +61,7 @@ class GivenModel:
         state.arrays |= {name: block.weights() for name, block in model.blocks.items()}
         state.linear_only, state.intercept = False, model.intercept
         state.arrays[f"{charter.last_block}/baseline"] = np.array(model.baseline, float)
-        privacy = {key: model.privacy.get(key) for key in ("epsilon", "delta")}
+        privacy = {key: model.privacy.get("with_start", model.privacy).get(key) for key in ("epsilon", "delta")}
         state.model = {"study": model.study.model_dump(mode="json"), "privacy": privacy, "calibrated": model.calibrated}
         state.model |= {"name": model.study.name, "run": model.run, "digest": self.digest}
 
@@ -69,11 +69,14 @@ class GivenModel:
         state.arrays, state.linear_only = self.start_for(charter.study), self.linear_only
         self._check_assets(charter)
 
-    def as_import(self, state: Checkpoint) -> None:
+    def as_import(self, state: Checkpoint, study: Study) -> None:
         """Its patients are not known here, so its epsilon is stated beside the run's, and not as part of it."""
         privacy = self.model.privacy
         whole = privacy.get("with_start", privacy)
-        state.imported = {"epsilon": whole.get("epsilon"), "delta": whole.get("delta", 0.0)}
+        cost, sites = whole.get("epsilon"), study.privacy.sites_per_patient
+        if sites > privacy.get("sites_per_patient", 1):
+            cost = whole.get("epsilon_by_sites", {}).get(str(sites))
+        state.imported = {"epsilon": cost, "delta": whole.get("delta", 0.0), "noise": privacy.get("noise", "local")}
         state.lineage = [*self.model.lineage, ancestor(self.model.run, self.model.study.name, privacy, self.digest)]
 
     def _check_assets(self, charter: Charter) -> None:

@@ -118,7 +118,7 @@ def choose_run(
     if given:
         given.to_start_from(state, charter)
         if not (source := next(filter(given.is_of, runs), None)):
-            given.as_import(state)
+            given.as_import(state, study)
     else:
         source = _take_weights(state, study, _finished(folder, study.name, start_from)) if start_from else None
     if source:

@@ -179,3 +179,12 @@ def test_a_site_must_have_the_columns_and_one_set_of_ids(study, tmp_path):
     left[HEADER.split(",")].to_csv(data / "patients.csv", index=False)
     left.drop(columns=HEADER.split(",")[1:]).to_csv(data / "left.csv", index=False)
     assert linked and ids_in(study, "left", data, Mapping()) == linked
+
+
+def test_later_rows_cannot_change_how_a_date_of_birth_is_read(study, tmp_path):
+    (tmp_path / "labels.csv").write_text("patient_id,eye,label\nA,OD,1\nB,OD,0\n")
+    rows = f"{HEADER}\nA,Ames,Al,03/04/1950,1\nB,Bell,Bo,25/04/1960,2\n"
+    (tmp_path / "patients.csv").write_text(rows)
+    mapping = check_data(study, tmp_path, Mapping(), parts=["labels"], quick=True).mapping
+    (tmp_path / "patients.csv").write_text(rows + "C,Cole,Cy,04/25/1970,3\nC,Cole,Cy,04/26/1970,3\n")
+    assert list(Identities(study, tmp_path, mapping).of("labels")["birth_date"][:2]) == ["1950-04-03", "1960-04-25"]

@@ -9,6 +9,7 @@ from fedward.data.findings import Findings, Problems
 from fedward.errors import FedwardError
 from fedward.inputs import departures, leakage, linkage, patients, variables
 from fedward.inputs.departures import Departure
+from fedward.inputs.identities import Identities
 from fedward.inputs.joined import absent
 from fedward.inputs.modalities import find_table, read_labels, read_modality
 from fedward.inputs.variables import Variable
@@ -121,7 +122,9 @@ def _check_modalities(study: Study, data: Data, mapping: Mapping, parts: Sequenc
     if isinstance(study, VerticalStudy) and study.alignment.match_on:
         ids = {} if labels is None else {LABELS: labels["patient_id"].unique().tolist()}
         ids |= {name: modality.patients for name, modality in modalities.items()}
-        findings["linkage"] = linkage.inspect(study, data, mapping, ids, site=is_site)
+        identities = Identities(study, data, mapping)
+        findings["linkage"] = linkage.inspect(study, identities, ids, site=is_site)
+        mapping = identities.mapping
     held = patients.of_tables(keys, [modality.reader for modality in modalities.values()])
     return Checked(findings, mapping, labels, None, held, departures.find(compared), compared)
 

@@ -70,6 +70,8 @@ class Identities:
         # For each file, the columns that were read.
         self.columns_read: dict[str, list[str]] = {}
         self.notes: list[str] = []
+        # With each table's date order written in, so that later rows cannot change it.
+        self.mapping = mapping
 
     def own(self, part: str) -> pd.DataFrame:
         """What one table has, as `of_table` gives it."""
@@ -79,6 +81,8 @@ class Identities:
                 table = self._source.table(part, [ID], self.alignment.columns())
                 self._read[part], self.columns_read[table.file] = of_table(self.alignment, table), table.columns_read()
                 self.notes += table.notes
+                if order := table.decided()["date_order"]:
+                    self.mapping = self.mapping.with_entry(part, {"date_order": order})
         return self._read[part]
 
     def carried_by(self, part: str) -> bool:

@@ -24,9 +24,9 @@ from fedward.study.schema import LABELS, VerticalStudy
 _WEAK = 0.02
 
 
-def inspect(study: VerticalStudy, data: Data, mapping: Mapping, held: dict[str, list[str]], *, site: bool) -> Findings:
+def inspect(study: VerticalStudy, identities: Identities, held: dict[str, list[str]], *, site: bool) -> Findings:
     """`held` has the patients of each table. A `site` has one set of ids, and links its own tables by them."""
-    identities, findings = Identities(study, data, mapping), Findings()
+    findings = Findings()
     if site:
         _refuse_other_ids(identities, list(held))
     for part in held:

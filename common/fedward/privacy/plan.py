@@ -246,11 +246,12 @@ def _mechanisms(study: Study, rounds: int) -> tuple[Mechanism, ...]:
     return tuple(noised)
 
 
-def with_roles(study: VerticalStudy, shares: dict[Mechanism, float]) -> dict[Mechanism, float]:
+def with_roles(study: VerticalStudy, shares: dict[Mechanism, float], own: float = 1.0) -> dict[Mechanism, float]:
     """With what one site's record does to each release. Without the label site's record, the whole patient is gone.
 
     Without another site's, the patient leaves that site's encoders, and stays in all that follows with other evidence.
     Those later releases give up as much of their share as keeps such a record no dearer than a whole patient.
+    `own` is what the record does to the releases of its own modalities.
     """
     roles = sorted({role.holds for role in study.sites if LABELS not in role.holds})
     modality_of = {name(modality): modality for modality in study.modalities for name in (size_of, training_of)}
@@ -258,11 +259,11 @@ def with_roles(study: VerticalStudy, shares: dict[Mechanism, float]) -> dict[Mec
     later[size_of(FUSION)] = 1.0
     found = {}
     for m, share in shares.items():
-        by_role = [float(modality_of[m.name] in r) if m.name in modality_of else later.get(m.name, 2.0) for r in roles]
+        by_role = [own * (modality_of[m.name] in r) if m.name in modality_of else later.get(m.name, 2.0) for r in roles]
         found[replace(m, by_role=tuple(by_role))] = share
     kept = 1.0
     for role in range(len(roles)):
-        encoders = sum(share * m.by_role[role] for m, share in found.items() if m.name in modality_of)
+        encoders = sum(share * m.by_role[role] ** 2 for m, share in found.items() if m.name in modality_of)
         rest = sum(share * m.by_role[role] ** 2 for m, share in found.items() if m.name not in modality_of)
         kept = min(kept, (1 - encoders) / rest)
     return {m: share if m.name in modality_of else share * kept for m, share in found.items()}

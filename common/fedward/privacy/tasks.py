@@ -1,5 +1,6 @@
 """A study and a task make a plan. `join`, the ledger, the server and `fedward privacy` all get theirs here."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -82,7 +83,8 @@ def plan_for(
     if not stored:
         shares = _shares(study, asked)
         if task == VALIDATE and isinstance(study, VerticalStudy):
-            shares = with_roles(study, shares)
+            # A patient at two sites of a modality counts at the first, and without that record at the second.
+            shares = with_roles(study, shares, own=math.sqrt(2))
         stored = tuple(calibrated(tuple(shares.items()), target, privacy.delta, privacy.sites_per_patient, shared))
     reader = "Everyone, summed over sites" if task == DESCRIBE else "Everyone, summed over sites and for each"
     releases += [replace(noised_statistic(q, block), reader=reader) for q, block in asked.items()]

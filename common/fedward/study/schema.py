@@ -159,6 +159,12 @@ class _Study(Settings):
         return self.model_copy(update={"threshold": found})
 
     @model_validator(mode="after")
+    def _test_sites_spend_what_the_others_do(self) -> Self:
+        if self.split.test_sites and self.privacy.sigma:
+            raise ValueError("split.by: site states one epsilon for training and test sites, so it takes no sigma")
+        return self
+
+    @model_validator(mode="after")
     def _youden_has_a_validation_set(self) -> Self:
         if self.threshold == "youden" and not self.split.validation:
             raise ValueError("threshold: youden needs split.validation above 0")

@@ -34,6 +34,8 @@ def complete(run: "Coordinator") -> None:
             "epsilon": own and its and own + its,
             "delta": privacy["delta"] + state.imported["delta"],
         }
+        if state.imported.get("noise") == "shared":
+            privacy["noise"] = "shared"
     if described := _described(run):
         found = described.summary
         summary["description"] = {

@@ -21,7 +21,7 @@ from fedward.privacy.statement import bounded, statement
 from fedward.privacy.tasks import plan_for
 from fedward.reports import convergence
 from fedward.study.schema import FUSION, HorizontalStudy, Study, VerticalStudy
-from fedward.study.task import TRAIN, Task
+from fedward.study.task import TRAIN, VALIDATE, Task
 from fedward.training.block import Block
 from fedward.training.build import build
 from fedward.training.deep_path import as_trained, with_deep_path
@@ -340,10 +340,14 @@ class Coordinator:
         self, others: Sequence[Sequence[Mechanism]] = (), *, shared: bool = False, sites: int = 0
     ) -> float | None:
         """Of this run, those that it started from and `others`, for a patient at so many `sites`."""
-        runs = [*others, *map(Mechanism.load_all, self.state.earlier), self.plan.mechanisms]
+        plans = [self.plan, plan_for(self.study, VALIDATE)] if self.study.split.test_sites else [self.plan]
+        return bounded(max(self._epsilon([*others, plan.mechanisms], shared, sites) for plan in plans))
+
+    def _epsilon(self, runs: Sequence[Sequence[Mechanism]], shared: bool, sites: int) -> float:
+        runs = [*runs, *map(Mechanism.load_all, self.state.earlier)]
         shared = shared or self.plan.shared_noise or self.state.earlier_shared_noise
         each = [at_sites(run, sites or self.plan.sites_per_patient, shared=shared).values() for run in runs]
-        return bounded(epsilon({str(n): met for n, met in enumerate(chain.from_iterable(each))}, self.plan.delta))
+        return epsilon({str(n): met for n, met in enumerate(chain.from_iterable(each))}, self.plan.delta)
 
     def privacy(self) -> dict:
         privacy = statement(self.study, self.plan)
