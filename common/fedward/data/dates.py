@@ -69,6 +69,12 @@ def needs_order(values: pd.Series) -> np.ndarray:
     return _parts(values).str.fullmatch(f"{_LONG}|{_SHORT}|{_NAMED}").to_numpy(bool)
 
 
+def half_converted(text: np.ndarray, dates: np.ndarray) -> bool:
+    """Excel under another country's settings makes dates of the values that fit its order, and leaves the rest."""
+    day = pd.DatetimeIndex(dates).day.to_numpy()
+    return bool(text.any() and (day[text] > 12).all() and (day[~text] <= 12).any() and not (day[~text] > 12).any())
+
+
 def is_placeholder(values: pd.Series, dates: np.ndarray) -> np.ndarray:
     found, unread = np.isin(dates, _PLACEHOLDERS), np.isnat(dates)
     if not unread.any():

@@ -159,17 +159,17 @@ class Source:
             if name and name not in self.known:
                 problems.add(f"The mapping's table '{name}' is not one of this study's. {_nearest(name, self.known)}")
                 continue
-            known, prefix = (self.known[name], f"tables.{name}.") if name else (everywhere, "")
+            own, prefix = (self.known[name], f"tables.{name}.") if name else (everywhere, "")
             named = entry.by_column() | {f"samples.{key}": v for key, v in entry.samples.items() if isinstance(v, dict)}
             for key, columns in named.items():
-                for column in (column for column in columns if column not in known):
+                for column in (column for column in columns if column not in own):
                     what = f"The mapping's `{prefix}{key}` names '{column}', which this study does not read"
-                    problems.add(f"{what}{' there' if column in everywhere else ''}. {_nearest(column, known)}")
-            headers = {fold(self.settings(name or str(self.main)).columns.get(column, column)) for column in known}
+                    problems.add(f"{what}{' there' if column in everywhere else ''}. {_nearest(column, own)}")
+            headers = {fold(self.settings(name or str(self.main)).columns.get(column, column)) for column in own}
             for column in entry.long.names.values() if entry.long else ():
                 if fold(column) not in headers:
                     what = f"The mapping's `{prefix}long.names` names '{column}', which this study does not read."
-                    problems.add(f"{what} {_nearest(column, known)}")
+                    problems.add(f"{what} {_nearest(column, own)}")
             if entry.samples and not self.sample_key:
                 problems.add(f"The mapping has `{prefix}samples`, but the study has no sample_key.")
         problems.raise_any()

@@ -332,7 +332,7 @@ class Table:
             self.flag(early[codes], column, f"is before {_EARLIEST}")
         elif (found := bad | late | early).any():
             self.note(f"{found[codes].sum():,} cell(s) in {column} are no possible date, and are read as missing.")
-        if self._sheet.workbook and _half_converted(ordered & ~missing, dates):
+        if self._sheet.workbook and calendar.half_converted(ordered & ~missing, dates):
             cause = "is text among real dates, so Excel may have swapped day and month in those. Export the dates again"
             self.flag(ordered[codes], column, cause)
         return np.where(late | early, calendar.NO_DATE, dates)[codes]
@@ -371,7 +371,7 @@ class Table:
         rows, written = self._written(column)
         decimal, stated = self._decimal, self.mapping.codes.get(column, {})
         meant, named = look_up(written, stated, decimal), np.zeros(len(written), bool)
-        changed = dict.fromkeys(np.flatnonzero(written == UNCALCULATED), "")
+        changed = dict.fromkeys(np.flatnonzero(written == UNCALCULATED).tolist(), "")
 
         def mark_missing(text: pd.Series, usual: pd.Series) -> None:
             listed = among(text, self.mapping.missing, decimal)
@@ -464,12 +464,6 @@ def read_table(
     """One table as it stands. Raises if it cannot be read as a table or lacks a required column."""
     sheet = open_sheet(origin, mapping, required, optional, problems or Problems())
     return Table(sheet, mapping, [*required, *optional]).load(required, keep_others=keep_others)
-
-
-def _half_converted(text: np.ndarray, dates: np.ndarray) -> bool:
-    """Excel under another country's settings makes dates of the values that fit its order, and leaves the rest."""
-    day = pd.DatetimeIndex(dates).day.to_numpy()
-    return bool(text.any() and (day[text] > 12).all() and (day[~text] <= 12).any() and not (day[~text] > 12).any())
 
 
 def write_csv(frame: pd.DataFrame, path: Path) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Generator
 from functools import partial
 from itertools import accumulate, chain, repeat
 from pathlib import Path
+from typing import Any
 from xml.etree.ElementTree import Element, ParseError, fromstring, iterparse
 
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, CellError
@@ -48,7 +49,8 @@ def _rows(sheet: CalamineSheet, formulas: _Places, decimal: str) -> Rows:
     """Calamine's rows begin at row 1, and hold only the columns from the first to the last that has a value."""
     if not sheet.start or not sheet.end:
         return
-    after = repeat([""] * sheet.width, max(max(formulas, default=0) - sheet.end[0], 0))
+    blank: list[Any] = [""] * sheet.width
+    after = repeat(blank, max(max(formulas, default=0) - sheet.end[0], 0))
     for number, row in enumerate(chain(sheet.iter_rows(preserve_errors=True), after)):
         text = [
             c if isinstance(c, str) else cells.as_text(c.value if isinstance(c, CellError) else c, decimal, ".15g")

@@ -76,6 +76,9 @@ class _Loader(yaml.SafeLoader):
         kept.typed = node.value
         return kept
 
+    def construct_text(self, node: yaml.ScalarNode) -> str:
+        return node.value
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, value in node.value:
@@ -92,7 +95,7 @@ class _Loader(yaml.SafeLoader):
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
 _Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_text)
 
 
 def parse_yaml(content: bytes | str, source: object) -> Any:
