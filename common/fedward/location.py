@@ -20,11 +20,7 @@ class Database:
     url: str
 
     def __post_init__(self) -> None:
-        if re.match(rf"{_URL}[^/:]*:.*@|.*\?.*(password|passwd|pwd)(=|%3d)", self.url, re.IGNORECASE):
-            raise FedwardError(
-                "The database's URL holds a password, which would be stored and printed. "
-                f"Leave it out, and set the environment variable {PASSWORD_VARIABLE}."
-            )
+        _refuse_password(self.url)
 
     def __str__(self) -> str:
         return self.url
@@ -48,6 +44,16 @@ Data: TypeAlias = Path | Database | Frames
 
 
 def locate(given: str | os.PathLike[str] | Database) -> Path | Database:
-    if isinstance(given, str) and re.match(_URL, given):
-        return Database(given)
-    return given if isinstance(given, Database) else Path(given)
+    if isinstance(given, Database):
+        return given
+    _refuse_password(text := os.fspath(given))
+    return Database(text) if re.match(_URL, text) else Path(text)
+
+
+def _refuse_password(given: str) -> None:
+    """Also in what is no URL, such as a JDBC or libpq string, since the error for a missing file would print it."""
+    if re.search(r"://[^/:]*:.*@|(password|passwd|pwd)\s*(=|%3d)", given, re.IGNORECASE):
+        raise FedwardError(
+            "The data's address holds a password, which would be stored and printed. Write it as "
+            f"postgresql://USER@HOST/DATABASE, and set the environment variable {PASSWORD_VARIABLE}."
+        )

@@ -21,7 +21,7 @@ from fedward.data.typed import Frame
 from fedward.diseases.ms import synth
 from fedward.errors import FedwardError
 from fedward.inputs.visits.windows import read_windows, write_shards
-from fedward.location import Frames
+from fedward.location import Frames, locate
 from fedward.study.load import load_study
 from fedward.study.mapping import Mapping
 
@@ -165,3 +165,26 @@ def test_a_sas_data_set_gives_its_text_dates_and_numbers(tmp_path):
     assert table.dates("day").tolist() == table.dates("moment").tolist() == [datetime.date(2020, 1, 15), None]
     with pytest.raises(FedwardError, match="unpacked first"):
         read_table(packed, Mapping())
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ([decimal.Decimal("1.1"), decimal.Decimal("1.10")], ["1.1", "1.10"]),
+        ([1, 1.0, True], ["1", "1", "True"]),
+        ([0.0, -0.0], ["0", "0"]),
+    ],
+)
+def test_values_that_python_calls_equal_keep_their_own_text_in_any_order(values, expected):
+    for step in (1, -1):
+        table = read_table(Frame("t", pd.DataFrame({"x": values[::step]}, dtype=object)), Mapping())
+        assert table.frame["x"].tolist() == expected[::step]
+
+
+@pytest.mark.parametrize(
+    "given", ["host=h password = SECRET", "jdbc:postgresql://h/d?password=SECRET", "jdbc:postgresql://u:SECRET@h/d"]
+)
+def test_a_password_in_what_is_no_url_is_not_printed(given):
+    with pytest.raises(FedwardError, match="holds a password") as refused:
+        locate(given)
+    assert "SECRET" not in str(refused.value)

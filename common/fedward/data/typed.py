@@ -170,7 +170,7 @@ def of_objects(values: Sequence[Any], mapping: Mapping) -> pa.Array:
             return f"{value:f}".replace(".", mark)
         return value.decode(errors="replace") if isinstance(value, bytes) else cells.as_text(value, mark)
 
-    if kinds in ({int}, {bool}, {decimal.Decimal}, {bytes}):
+    if kinds in ({int}, {bool}, {bytes}):  # not decimals, which are equal where their text differs: 1.1, 1.10
         known = {value: text(value) for value in set(values)}
         return pa.array(list(map(known.__getitem__, values)), pa.large_string())
     return pa.array(list(map(text, values)), pa.large_string())
