@@ -15,8 +15,10 @@ from fedward.audit import attacks, report
 from fedward.audit.canaries import mu_from_mistakes
 from fedward.audit.patients import as_patients, random_inputs
 from fedward.errors import FedwardError
-from fedward.privacy import noise, step
+from fedward.privacy import noise, statistics, step
 from fedward.privacy.plan import make_plan
+from fedward.privacy.releases import Noised
+from fedward.privacy.tasks import plan_for
 from fedward.study.load import load_study, presets
 from fedward.training.build import build
 from fedward.training.objective import Objective
@@ -59,6 +61,42 @@ def test_a_planted_bug_takes_the_bound_over_the_claim(monkeypatch, plant):
     assert report.lower_bound(STUDY, make_plan(STUDY), trials=200, confidence=0.99) > 3
 
 
+@pytest.mark.parametrize(
+    ("name", "task", "settings"),
+    [
+        ("examples/heart.yaml", "train", ["ratios=[age, sex]", "subgroups={sex: {}}"]),
+        ("examples/tcga_brca.yaml", "train", []),
+        ("examples/acrima-sites.yaml", "train", []),
+        ("examples/tcga_brca.yaml", "validate", []),
+        ("examples/heart.yaml", "describe", []),
+        ("examples/kim2017.yaml", "describe", []),
+    ],
+)
+def test_every_noised_release_is_measured(name, task, settings):
+    study = load_study(name, settings)
+    plan = plan_for(study, task, 2)
+    quiet = replace(plan, mechanisms=tuple(replace(m, noise=0.0) for m in plan.mechanisms))
+    shifts = report.shift_bounds(study, quiet, trials=8, confidence=0.5)
+    assert shifts.keys() == {release.name for release in plan.releases if isinstance(release, Noised)}
+    assert min(shifts.values()) > 0
+
+
+def leave_patients_unclipped(monkeypatch):
+    monkeypatch.setattr(statistics, "clipped_sum", lambda query, rows, *_: rows.sum(axis=0))
+
+
+def halve_the_noise_of_statistics(monkeypatch):
+    monkeypatch.setattr(statistics, "add_noise", lambda total, m, **_: noise.add_noise(total, m, sensitivity=0.5))
+
+
+@pytest.mark.parametrize("plant", [None, leave_patients_unclipped, halve_the_noise_of_statistics])
+def test_a_bug_in_the_statistics_fails_the_audit_of_a_validation(monkeypatch, plant):
+    if plant:
+        plant(monkeypatch)
+    done = CliRunner().invoke(app, ["audit", "ms", "--task=validate", "--confidence=0.9999", "--trials=150"])
+    assert (done.exit_code, "ABOVE the claim" in done.stdout) == (int(bool(plant)), bool(plant))
+
+
 @pytest.mark.parametrize("mu", [0, 1, 3])
 def test_the_bound_on_a_known_shift_holds_with_its_confidence(mu):
     mistakes = np.random.default_rng(0).binomial(100, ndtr(-mu / 2), (300, 2))
@@ -85,7 +123,7 @@ def test_every_shipped_preset_is_audited_or_refused_in_words(preset, monkeypatch
     """At its full size, in one round. The searches are cut short, and the canaries have their own tests."""
     monkeypatch.setattr(attacks, "VICTIMS", 1)
     monkeypatch.setattr(attacks, "MOST_STEPS", 2)
-    monkeypatch.setattr(report, "shift_bound", lambda *_, **__: 0)
+    monkeypatch.setattr(report, "shift_bounds", lambda *_, **__: {})
     done = CliRunner().invoke(app, ["audit", preset, "--rounds", "1", "--json"])
     if preset.endswith("-paper"):
         assert isinstance(done.exception, FedwardError) and "no claim to audit" in str(done.exception)

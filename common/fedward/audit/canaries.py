@@ -5,7 +5,7 @@ The two error rates of any such test bound mu, the shift that a patient causes i
 mu-private for one patient is (k * mu)-private for k, so a bound for a group, divided by k, holds for one patient.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -52,24 +52,34 @@ def shift_bound(
     wrong_label = model.load(weights).logits(as_patients(inputs, np.zeros(1))) + objective.intercept < 0
 
     def canaries(count: int) -> Samples:
-        return as_patients(inputs.repeat(count, 0), wrong_label.repeat(count), samples_each=_SAMPLES_EACH)
+        label = wrong_label.repeat(count)
+        return as_patients(inputs.repeat(count, 0), label, samples_each=_SAMPLES_EACH, hazard=objective.hazard)
 
-    group = int(np.clip(round(_GROUP_SHIFT * mechanism.noise * sites**0.5), 1, _LARGEST_GROUP))
+    group = group_size(mechanism, sites)
     direction = step.local_update(model, canaries(group), objective, replace(one_step, noise=0), size=1)
     read = np.argsort(-np.abs(direction))[: sums.SLOTS]  # one ciphertext holds nearly all of the shift
-    keys, rehearsed = sums.make_keys(), round(_REHEARSED * trials) + 1
+    keys = sums.make_keys()
 
-    def scores(samples: Samples) -> np.ndarray:
-        held = [samples, *[canaries(0)] * (sites - 1)]
+    def scores(count: int, draws: int) -> np.ndarray:
+        held = [canaries(count), *[canaries(0)] * (sites - 1)]
         rounds = (
-            [step.local_update(model, own, objective, one_step, size=1)[read] for own in held]
-            for _ in range(rehearsed + trials)
+            [step.local_update(model, own, objective, one_step, size=1)[read] for own in held] for _ in range(draws)
         )
         return np.array([_through_sum(updates, *keys) @ direction[read] for updates in rounds])
 
-    absent, groups, bounds = scores(canaries(0)), {1, group}, []
+    return bound_from_scores(scores, group, trials=trials, error=error)
+
+
+def group_size(mechanism: Mechanism, sites: int) -> int:
+    return int(np.clip(round(_GROUP_SHIFT * mechanism.noise * sites**0.5), 1, _LARGEST_GROUP))
+
+
+def bound_from_scores(scores: Callable[[int, int], np.ndarray], group: int, *, trials: int, error: float) -> float:
+    """`scores` gives the attacker's statistic with so many canaries, in so many draws of the noise."""
+    rehearsed = round(_REHEARSED * trials) + 1
+    absent, groups, bounds = scores(0, rehearsed + trials), {1, group}, []
     for count in groups:  # a single canary shows more where there is little or no noise
-        present = scores(canaries(count))
+        present = scores(count, rehearsed + trials)
         threshold = (absent[:rehearsed].mean() + present[:rehearsed].mean()) / 2
         mistakes = np.sum(absent[rehearsed:] > threshold), np.sum(present[rehearsed:] <= threshold)
         bounds.append(mu_from_mistakes(*mistakes, trials=trials, error=error / len(groups)) / count)

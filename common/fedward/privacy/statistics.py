@@ -42,6 +42,16 @@ def has_one_sample(study: Study) -> bool:
 def noised_sum(
     query: Query, samples: Samples, logits: np.ndarray, public: Public, mechanism: Mechanism, *, per_patient: float
 ) -> np.ndarray:
+    return noised(bounded_sum(query, samples, logits, public, per_patient=per_patient), mechanism)
+
+
+def noised(total: np.ndarray, mechanism: Mechanism) -> np.ndarray:
+    return add_noise(total.copy(), mechanism, sensitivity=1)
+
+
+def bounded_sum(
+    query: Query, samples: Samples, logits: np.ndarray, public: Public, *, per_patient: float
+) -> np.ndarray:
     """A patient with more than `per_patient` samples is weighted down to that many."""
     patient = samples.patients()
     # Clipping bounds nothing if a row depends on other patients. So the query sees the patients in two random parts
@@ -56,7 +66,7 @@ def noised_sum(
         for own, found in zip((part, ~part), parts, strict=True)
     ):
         raise ValueError(f"The query {query.name} must give each sample a row of its length, from that patient alone.")
-    return add_noise(clipped_sum(query, rows, patient, per_patient), mechanism, sensitivity=1)
+    return clipped_sum(query, rows, patient, per_patient)
 
 
 def clipped_sum(query: Query, rows: np.ndarray, patient: np.ndarray, per_patient: float) -> np.ndarray:
