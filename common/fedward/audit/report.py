@@ -76,7 +76,7 @@ def epsilon_from(plan: Plan, shifts: dict[str, float]) -> float:
 def shift_bounds(
     study: Study, plan: Plan, *, trials: int, confidence: float, seed: int = 0, sites: int = 1
 ) -> dict[str, float]:
-    """For every noised release, a lower bound on the shift that one patient causes, in standard deviations of its noise.
+    """For every noised release, a lower bound on the shift that one patient causes, in deviations of its noise.
 
     Under shared noise the attacker is the key holder, in the smallest sum that a roster of `sites` allows.
     """

@@ -153,6 +153,7 @@ def ends(draws: np.ndarray) -> np.ndarray:
     return np.array([low[int(_TAIL * DRAWS)], high[-1 - int(_TAIL * DRAWS)]])
 
 
+@np.errstate(divide="ignore", invalid="ignore")  # `ends` takes a draw with no value for what it is
 def _of_tallies(risk: np.ndarray, counts: np.ndarray, flags: np.ndarray) -> Draws:
     """`counts` is [draws, without and with the event, risks]."""
     (without, events), totals = counts.swapaxes(0, 1), counts.sum(axis=-1)
@@ -160,9 +161,7 @@ def _of_tallies(risk: np.ndarray, counts: np.ndarray, flags: np.ndarray) -> Draw
     false, true = (counts[..., ::-1].cumsum(axis=-1) / totals[..., None]).swapaxes(0, 1)
     false = np.maximum.accumulate(false, axis=1)
     roc = np.array([np.interp(FALSE_RATES, *curve) for curve in zip(false, true, strict=True)])
-    with np.errstate(invalid="ignore"):
-        at_threshold = metrics.of_confusion(**metrics.confusion(counts, flags))
-    return at_threshold | {
+    return metrics.of_confusion(**metrics.confusion(counts, flags)) | {
         "auroc": metrics.auroc(counts),
         "brier": (without @ risk**2 + events @ (1 - risk) ** 2) / whole,
         "event_rate": totals[:, 1] / whole,
