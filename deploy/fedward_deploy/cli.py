@@ -138,16 +138,17 @@ def audit(
     trials: Annotated[int, typer.Option(min=20, help="For each test. More give a tighter bound.")] = 200,
     confidence: Annotated[float, typer.Option(min=0.9, max=0.999999)] = 0.99,
     sites: Annotated[int, typer.Option(min=1, max=1024, help="In the roster. Only shared noise reads it.")] = 10,
+    task: TaskOption = "train",
     overrides: SetOption = None,
     seed: Seed = 0,
     as_json: Json = False,
 ) -> None:
-    """Attack the private step with made-up patients, and fail if it gives away more than the study claims."""
+    """Attack every noised release with made-up patients, and fail if one gives away more than the study claims."""
     from fedward.audit import report
-    from fedward.privacy.plan import make_plan
+    from fedward.privacy.tasks import check_task, plan_for
 
     chosen = _study(study, overrides)
-    plan = make_plan(chosen, rounds, sites=sites)
+    plan = plan_for(chosen, check_task(chosen, task), rounds, sites=sites)
     found = report.audit(chosen, plan, trials=trials, confidence=confidence, seed=seed, sites=sites)
     print(json.dumps(found) if as_json else report.as_text(found))
     raise typer.Exit(0 if found["passed"] else 1)
