@@ -3,7 +3,7 @@
 import re
 import zipfile
 import zlib
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from functools import partial
 from itertools import accumulate, chain, repeat
 from pathlib import Path
@@ -51,7 +51,8 @@ def _rows(sheet: CalamineSheet, formulas: _Places, decimal: str) -> Rows:
         return
     blank: list[Any] = [""] * sheet.width
     after = repeat(blank, max(max(formulas, default=0) - sheet.end[0], 0))
-    for number, row in enumerate(chain(sheet.iter_rows(preserve_errors=True), after)):
+    rows: Iterable[list[Any]] = sheet.iter_rows(preserve_errors=True)
+    for number, row in enumerate(chain(rows, after)):
         text = [
             c if isinstance(c, str) else cells.as_text(c.value if isinstance(c, CellError) else c, decimal, ".15g")
             for c in row
