@@ -43,7 +43,7 @@ def read_list(path: Path) -> BlindList:
 def read_ids(given: str, mapping: Mapping) -> list[str]:
     """One id as it was typed, or the ids of a table."""
     if not Path(given).is_file():
-        if re.search(r"\.(csv|tsv|txt|xls.?)$", given, re.IGNORECASE):
+        if re.search(r"\.(csv|tsv|txt|xls.?|gz|zip|parquet|dta|sav|sas7bdat|xpt)$", given, re.IGNORECASE):
             raise FedwardError(f"There is no file {given}.")
         return [unicodedata.normalize("NFC", given.strip())]
     table = read_table(Path(given), mapping, required=["patient_id"])
