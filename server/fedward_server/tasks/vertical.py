@@ -10,7 +10,7 @@ from fedward.privacy.disclosures import evidence_sums
 from fedward.study.schema import FUSION, VerticalStudy
 from fedward.study.task import TRAIN, task_of
 from fedward.training.fusion import sent_width
-from fedward_proto.payloads_pb2 import Reply, Request, Sealed
+from fedward_proto.payloads_pb2 import Encrypted, Reply, Request, Sealed
 from fedward_server.federation import Asked, Federation, Refused, Take
 
 # By block. A screening takes out each site that does not answer a step in time, and goes on with the rest.
@@ -66,7 +66,7 @@ def send_evidence(
     study, label_site = _study(federation), federation.charter.label_site.name
     check = partial(federation.check_key, use="evidence", screening=screening)
     key = federation.one(label_site, Request(task="evidence_key", screening=screening), check).key
-    length, totals = study.alignment.max_samples * sent_width(study), {}
+    length, totals = study.alignment.max_samples * sent_width(study), dict[str, Encrypted]()
     names = evidence_sums(study, task_of(federation.run_id))
     for task in dict.fromkeys(task for task, _ in names):
         asked = {
