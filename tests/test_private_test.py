@@ -11,11 +11,12 @@ from sklearn.metrics import roc_auc_score
 
 from fedward.outcomes.follow_up import incidence
 from fedward.privacy.plan import make_plan
+from fedward.privacy.queries import queries
 from fedward.reports import metrics, noised, survival
 from fedward.reports.figures import headline
 from fedward.reports.forecast import forecast
 from fedward.samples import Samples
-from fedward.study.load import parse_study
+from fedward.study.load import load_study, parse_study
 from sites_in_process import asking
 
 TIMED = {"time": "days", "status": "status", "competing": [2], "horizons": [365, 1000]}
@@ -117,6 +118,13 @@ def test_time_to_event_is_right_under_censoring_and_competing_events():
         label, weight = survival.at_horizon(follow_up, row["horizon"])
         assert_covers(row, "event_rate", incidence(follow_up, row["horizon"]), 0.05)
         assert_covers(row, "auroc", roc_auc_score(label, joined(test, "rows"), sample_weight=weight), 0.08)
+
+
+def test_a_study_that_holds_nobody_out_asks_for_nothing_and_points_to_validate():
+    study = load_study("ms", ["split.test=0"])
+    plan = make_plan(study)
+    assert not [query for query in queries(study) if query.plain and plan.has(query.name)]
+    assert "validate" in noised.figures(study, plan, noised.conduct(study, plan, None, [100], (0, 1)))["note"]
 
 
 @pytest.mark.parametrize("epsilon", [0.1, 3, None])

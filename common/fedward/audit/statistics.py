@@ -53,7 +53,7 @@ def statistic_bound(
 def _candidates(study: Study, query: Query, random: np.random.Generator) -> Samples:
     """Patients of one sample each, with every outcome, and inputs both typical and far out of range."""
     if own := getattr(query, "example_samples", None):
-        return own(_CANDIDATES, random)  # type: ignore[no-any-return]
+        return own(_CANDIDATES, random)
     label, follow_up = random.integers(2, size=_CANDIDATES, dtype=np.int8), None
     if study.horizons:
         days = study.horizons[-1] * random.choice([0.01, 0.5, 0.99, 3], _CANDIDATES)

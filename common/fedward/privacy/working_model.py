@@ -74,7 +74,7 @@ class WorkingModel:
         self._pairs = self.shares[:, None] * self.above * self.shares
         self.pairs = float(self._pairs.sum())
         ends = -_WIDEST_SEPARATION, _WIDEST_SEPARATION
-        self.concordance = float(np.clip(concordance, *map(self._concordance, ends)))
+        self.concordance = float(np.clip(concordance, self._concordance(ends[0]), self._concordance(ends[1])))
         self.means = self._residuals * brentq(lambda gap: self._concordance(gap) - self.concordance, *ends, xtol=1e-4)
         self.deviation = float(np.sqrt(1 + self.shares @ self.means**2))
 

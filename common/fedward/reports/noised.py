@@ -33,6 +33,7 @@ WIDEST_INTERVAL = 0.8
 # The range and the widest interval of each figure that is no probability.
 _RANGES = {"observed_expected": (0, np.inf, 2.5), "calibration_slope": (-np.inf, np.inf, 3), "mcc": (-1, 1, 1)}
 _BY_HORIZON = ("auroc", "brier", "event_rate", "mean_risk", "observed_expected", "calibration_slope")
+_OF_ALL = (*_BY_HORIZON, "sensitivity", "specificity", "precision", "npv", "accuracy", "balanced_accuracy", "f1", "mcc")
 _BY_SUBGROUP = ("auroc", "event_rate", "mean_risk", "observed_expected", "sensitivity", "specificity")
 # Where noise matters, the first sums are amplified by up to this much, since a patient's mean is seldom at its bound.
 _LARGEST_GAIN = 1.6
@@ -41,6 +42,8 @@ _LARGEST_GAIN = 1.6
 def conduct(study: Study, plan: Plan, ask: Ask, sizes: Sequence[float], guess: tuple[float, float]) -> Answers:
     """Each sum is set up from those before it. `guess` has a centre and a deviation of the model's logits."""
     answers, block, threshold = Answers(), list(study.blocks())[-1], study.flag_from()
+    if not plan.has(Bins.name):  # nobody is held out
+        return answers
     # Until a sum has come, the outline has only the sizes.
     nothing = Answers({"": Answer("", tested.QUERY.example(study), np.zeros(0), 0, tuple(sizes))})
 
@@ -93,8 +96,9 @@ def figures(study: Study, plan: Plan, answers: dict[str, Answer]) -> Figures:
         ]
         table, draws = by_horizon[-1]
         routes = [draws, risk_groups.of_ranks(outline, table, across, threshold)] if across else [draws]
-        found |= {"threshold": threshold} | _estimates(routes, [name for name in draws if draws[name].ndim == 1])
-        found |= _calibration(table, draws) | _roc(routes)
+        found |= {"threshold": threshold} | _estimates(routes, _OF_ALL)
+        of_curve = min(routes, key=lambda route: np.ptp(risk_groups.ends(route["roc"]), axis=0).mean())
+        found |= _calibration(table, draws) | _roc(of_curve["roc"]) | _estimates([of_curve], ["sensitivity_at_90"])
         if study.horizons:
             found["by_horizon"] = [
                 {"horizon": days} | _estimates([own], _BY_HORIZON) | _calibration(table, own, offset)
@@ -102,7 +106,8 @@ def figures(study: Study, plan: Plan, answers: dict[str, Answer]) -> Figures:
             ]
     if not study.horizons and (several or within):  # the table's AUROC is over all pairs
         of_table = {key: found.pop(key) for key in ("auroc", "auroc_interval") if key in found}
-        best = min(of_table, pooled, key=lambda own: np.ptp(own.get("auroc_interval", [0, 2])))
+        widths = [np.ptp(own.get("auroc_interval", [0, 2])) for own in (of_table, pooled)]
+        best = of_table if widths[0] <= widths[1] else pooled
         found |= {"auroc": None} | ({f"pooled_{key}": own for key, own in best.items()} if several else {})
     found |= headline
     if within or not several:
@@ -124,7 +129,7 @@ def _counts(outline: Outline, answers: Answers) -> Figures:
     # What is known of the total besides this answer corrects each of its two counts by half.
     moved = (outline.patients.value - answer.total.sum()) / 2
     events = Estimate(answer.total[1] + moved, answer.noise**2 / 2 + outline.patients.variance / 4)
-    found = {}
+    found: Figures = {}
     for name, (value, variance) in {"patients": outline.patients, "events": events}.items():
         reach = 2.1 * variance**0.5 + 0.5
         found |= {name: max(float(value), 0), f"{name}_interval": [max(value - reach, 0), max(value, 0) + reach]}
@@ -133,14 +138,10 @@ def _counts(outline: Outline, answers: Answers) -> Figures:
 
 def _concordance(name: str, found: Concordance, counts: Figures) -> Figures:
     value = float(np.clip(found.value, 0, 1))
-    most = (
-        [counts["events_interval"][1], counts["patients_interval"][1] - counts["events_interval"][0]]
-        if "events" in counts
-        else [np.inf]
-    )
-    if 3.92 * found.variance(0.5) ** 0.5 > WIDEST_INTERVAL or most[0] < metrics.FEWEST_OUTCOMES:
+    events = counts.get("events_interval", [0, np.inf])[1]
+    if 3.92 * found.variance(0.5) ** 0.5 > WIDEST_INTERVAL or events < metrics.FEWEST_OUTCOMES:
         return {name: None}
-    return {name: value, f"{name}_interval": metrics.at_least_exact(found.interval(), value, most[0])}
+    return {name: value, f"{name}_interval": metrics.at_least_exact(found.interval(), value, events)}
 
 
 def _estimates(routes: Sequence[Draws], names: Sequence[str]) -> Figures:
@@ -177,8 +178,7 @@ def _calibration(table: Table, draws: Draws, offset: float = 0) -> Figures:
     return {"calibration": {key: part.round(4).tolist() for key, part in found.items()}}
 
 
-def _roc(routes: Sequence[Draws]) -> Figures:
-    draws = min((route["roc"] for route in routes), key=lambda own: np.ptp(risk_groups.ends(own), axis=0).mean())
+def _roc(draws: np.ndarray) -> Figures:
     if np.ptp(ends := risk_groups.ends(draws), axis=0).mean() > WIDEST_INTERVAL or not np.isfinite(draws[0]).all():
         return {}
     value = np.maximum.accumulate(draws[0].clip(0, 1))

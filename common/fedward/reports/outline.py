@@ -86,9 +86,11 @@ class Outline:
         rate_variance, rate_and_rank, rank_variance = _between(second, sizes, gains, noise, variances, effect)
         mean_rank = second.total[1] / gains[1] / counted.value if second and len(sizes) == 1 else ranks.mean()
         anchors = Anchors(
-            *stated[:2],
+            stated[0],
+            stated[1],
             stated[3],
-            *gains,
+            gains[0],
+            gains[1],
             noise,
             rate.value,
             float(np.clip(mean_rank, -0.98, 0.98)),
