@@ -39,6 +39,8 @@ RUN useradd --uid 10001 --no-create-home fedward && cd / && install -d -o fedwar
 COPY --from=application /application /
 # HOME and USER let the image run under any uid, on a read-only root.
 ENV PATH=/opt/fedward/bin:$PATH HOME=/tmp USER=fedward PYTHONUNBUFFERED=1 OMP_NUM_THREADS=1 HF_HUB_DISABLE_TELEMETRY=1
+# Or each of gRPC's threads keeps its own freed messages.
+ENV MALLOC_ARENA_MAX=2
 USER 10001:10001
 WORKDIR /work
 CMD ["fedward", "--help"]

@@ -281,7 +281,7 @@ class Federation:
 
 
 class _Notice:
-    """Says whom a step waits for: at once, when that changes, and every few minutes."""
+    """Says whom a step waits for: at once, when more are missing, and every few minutes."""
 
     def __init__(self, task: str) -> None:
         self._task, self._sites, self._at = task, list[str](), 0.0
@@ -294,7 +294,10 @@ class _Notice:
             self._next_report = waited + min(max(LOG_SECONDS, waited / 4), _REMINDER_SECONDS)
 
     def give(self, sites: list[str], need: int) -> None:
-        if sites and (sites != self._sites or time.monotonic() - self._at > _REMINDER_SECONDS):
+        since = time.monotonic() - self._at
+        if sites and (
+            set(sites) - set(self._sites) or since > (_REMINDER_SECONDS if sites == self._sites else LOG_SECONDS)
+        ):
             log.info("Waiting for %s. The step '%s' needs %d site(s).", ", ".join(sites), self._task, need)
             self._sites, self._at = sites, time.monotonic()
 
