@@ -9,7 +9,7 @@ from fedward.inputs.modalities import read_labels
 from fedward.inputs.visits.windows import read_windows
 from fedward.study.load import load_study, parse_study
 from fedward.study.mapping import Mapping
-from harness import TABLES
+from harness import TABLES, Network, summary, table_data
 
 STUDY = {
     "name": "groups",
@@ -63,3 +63,14 @@ def test_a_labels_table_gives_subgroups(tmp_path):
 def test_a_subgroup_that_does_not_fit_is_refused(groups, message):
     with pytest.raises(FedwardError, match=message):
         parse_study(STUDY | {"subgroups": groups}, "study")
+
+
+def test_a_vertical_run_gives_private_figures_by_subgroup(tmp_path):
+    study, data = table_data(tmp_path)
+    labels = pd.read_csv(data / "labels.csv")
+    labels.assign(old=labels["label"].where(labels["eye"] == "OD")).to_csv(data / "labels.csv", index=False)
+    overrides = ["subgroups={old: {}}", "privacy.epsilon=50"]
+    test = summary(Network(tmp_path, study, data, overrides=overrides, cap=200).train())["test"]
+    shares = {row["group"]: row["share"] for row in test["subgroups"]}
+    assert not test["exact"] and list(shares) == ["no", "yes", "unknown"]
+    assert shares["unknown"] == pytest.approx(0.5, abs=0.12)
