@@ -55,6 +55,7 @@ class Demo:
             self.memory.append(sum(float(size) * 2 ** {"M": 20, "G": 30}[unit] for size, unit in found))
 
     def exit_codes(self):
+        until(lambda: not with_filter("status=running"))  # `up` is not attached to the sites
         states = [inspect(container(service))["State"] for service in ("setup", "server", *SITES, "results")]
         return {(state["Status"], state["ExitCode"]) for state in states}
 
