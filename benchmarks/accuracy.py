@@ -1,9 +1,9 @@
 """Exact test AUROC through the real executables, beside pooled logistic regression on the same splits.
 
-    python benchmarks/accuracy.py STUDY --data PATH [--splits 5] [--corrupt] [arguments of `fedward simulate`]
+    python benchmarks/accuracy.py STUDY --data PATH [--splits 5] [arguments of `fedward simulate`]
 
 Each split is a new simulation, so it has new split keys and new noise. The pooled model has every record and true
-labels in one place, and no privacy. `--corrupt` degrades each modality's files in turn and scores the test patients.
+labels in one place, and no privacy.
 """
 
 import argparse
@@ -19,12 +19,10 @@ from sklearn.linear_model import LogisticRegressionCV
 from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import GroupKFold
 
-from corrupt import corrupt
 from fedward.inputs.modalities import read_labels, read_modality
 from fedward.prediction import places, with_evidence
 from fedward.privacy.split import in_test, positions
 from fedward.study.mapping import Mapping
-from fedward.training.build import build
 from fedward.training.evidence import decode, encode
 from fedward.training.fusion import EVIDENCE, evidence
 from fedward.training.trained import Model
@@ -56,7 +54,7 @@ def horizontal(model, sites):
     return {"pooled, no privacy": pooled(*map(np.concatenate, zip(*parts, strict=True)))}
 
 
-def vertical(model, sites, summary, data, scratch, corrupted):
+def vertical(model, sites, summary, data, scratch):
     study = model.study
     (label_site,) = (site for site in sites if "labels" in site.approval(study.name).holds)
     wanted = read_labels(study, data, Mapping()).frame
@@ -88,17 +86,6 @@ def vertical(model, sites, summary, data, scratch, corrupted):
     for view in summary["views"]:
         if not view["corrupted"] and (view["averaged"] or len(view["kept"]) == 1):
             found["plain average" if view["averaged"] else f"{view['kept'][0]} alone"] = view["auroc"]
-
-    for index, name in enumerate(study.modalities if corrupted else ()):
-        if not (folder := scratch / f"corrupt-{name}").exists():
-            corrupt(study, data, name, folder, share=1, seed=0)
-        samples, rows = features(folder, name, wanted[test]), coarse.copy()
-        rows[places(samples.keys, wanted), index] = decode(encode(evidence(model.blocks[name], samples)))
-        before, after = (with_evidence(wanted[test], part[test], {}).samples for part in (coarse, rows))
-        for label, scorer in {"attention": model.last, "average": build(study, "fusion")}.items():
-            found[f"{name} corrupted: AUROC, {label}"] = roc_auc_score(after.label, scorer.logits(after))
-        for label, shown in {"before": before, "after": after}.items():
-            found[f"{name} corrupted: weight {label}"] = model.last.weights_by_modality(shown.rows)[:, index].mean()
     return found
 
 
@@ -107,7 +94,6 @@ def main():
     parser.add_argument("study")
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--splits", type=int, default=5)
-    parser.add_argument("--corrupt", action="store_true")
     options, passed_on = parser.parse_known_args()
     rows = []
     with tempfile.TemporaryDirectory() as scratch:
@@ -125,7 +111,7 @@ def main():
             if model.study.kind == "horizontal":
                 rows.append(row | horizontal(model, sites))
             else:
-                rows.append(row | vertical(model, sites, summary, options.data, Path(scratch), options.corrupt))
+                rows.append(row | vertical(model, sites, summary, options.data, Path(scratch)))
             print(f"split {split}: {rows[-1]['fedward']:.3f}", file=sys.stderr)
     print(pd.DataFrame(rows).agg(["mean", "std", "min", "max"]).T.round(4).to_string())
 

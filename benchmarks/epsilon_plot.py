@@ -1,6 +1,6 @@
 """Draw AUROC against epsilon from the results of examples/experiments/epsilon-ms.yaml.
 
-python benchmarks/epsilon_plot.py runs/epsilon-ms docs/auroc-by-epsilon.svg
+python benchmarks/epsilon_plot.py runs/epsilon-ms auroc-by-epsilon.svg
 """
 
 import sys
