@@ -25,8 +25,10 @@ def run(
 ) -> dict[str, Any]:
     """Describe the cohort, which gives the report its Table 1, and train. The same call carries on."""
     study = simulate.with_rounds(study, rounds)
+    if DESCRIBE in tasks_of(study):  # a paper's recipe keeps the size of the paper's cohort
+        patients = patients or patients_of(disease)
     with closing(processes.start(study)) as forks:
-        data = simulate.synthetic_data(disease, out, patients=patients or patients_of(disease), seed=seed)
+        data = simulate.synthetic_data(disease, out, patients=patients, seed=seed)
         given = study, data, Mapping(), out, Layout(seed=seed)
         if DESCRIBE in tasks_of(study) and simulate.task_in(out) != TRAIN:
             simulate.simulate(*given, synthetic=True, forks=forks, task=DESCRIBE)
