@@ -92,6 +92,7 @@ def test_contributions_of_visits_and_features_add_up_to_the_logit(model, visits)
 
 def test_a_model_that_reads_one_feature_of_one_visit_is_explained_by_that_alone(visits):
     model = model_of(load_study("ms", ["model.deep_weight=0"]), spread=0)
+    model.last.head.weight.zero_()
     model.last.head.weight[0, [column.name for column in model.study.inputs()].index("sex")] = 2
     rows = api.predict(model, visits, explain=True).explanation.dropna()
     sex = rows["patient_id"].map(visits.groupby("patient_id")["sex"].first())

@@ -110,14 +110,14 @@ def test_sites_enrol_by_hand_and_by_default_give_no_exact_results(ms, tmp_path):
     (results,) = server.glob("runs/ms/*")
     assert (summary(results)["rounds_completed"], summary(results)["test"]["exact"]) == (3, False)
     assert "cohort" not in summary(results)
-    assert "too few patients" in (results / "report.html").read_text()
+    assert "estimate" in (results / "report.html").read_text()
     assert "epsilon 3.00, cap 8.00" in cli("fedward-client", "ledger", "--dir", sites[0])
     assert "is complete" in cli("fedward-server", "run", "--dir", server, "ms")
 
 
 def test_screening_at_the_sites_gives_the_risks_that_predict_gives_in_one_folder(tmp_path):
     study, data = table_data(tmp_path)
-    cli("fedward", "simulate", study, "--data", data, "--out", out := tmp_path / "out")
+    cli("fedward", "simulate", study, "--data", data, "--out", out := tmp_path / "out", "--set", "clinic_model=false")
     assert summary(out)["sites"] == 3
     assert summary(out)["test"]["auroc"] > 0.6
     cli("fedward", "predict", out / "model", "--data", data, "--out", tmp_path / "risks.csv", "--prevalence", 0.02)
@@ -125,7 +125,7 @@ def test_screening_at_the_sites_gives_the_risks_that_predict_gives_in_one_folder
     sites = sorted(out.glob("sites/*"))
     cli("fedward-client", "queue", "--dir", sites[-1], tmp_path / "ids.csv")
     with clients(sites):
-        cli("fedward-server", "screen", "--dir", out / "server", study, "--prevalence", 0.02)
+        cli("fedward-server", "screen", "--dir", out / "server", "tables", "--prevalence", 0.02)
     written = [path for path in out.rglob("screenings/*.csv") if "unscored" not in path.name]
     assert [sites[-1] in path.parents for path in written] == [True]
     screened, predicted = pd.read_csv(written[0]), pd.read_csv(tmp_path / "risks.csv")

@@ -61,6 +61,9 @@ def altered(draw, message):
             if isinstance(value[index], bytes):
                 value[index] = draw(damaged(value[index]))
                 return copy
+            if isinstance(value[index], float):
+                value[index] = draw(st.floats())
+                return copy
             part = value[index]
         elif field.is_repeated:
             part.ClearField(field.name)

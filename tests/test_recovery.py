@@ -133,7 +133,10 @@ def train_through_crashes(network, monkeypatch):
             folder = network.train(Scripted(network, dying))
             break
     monkeypatch.undo()
-    tasks = {*HANDLERS, "latest", *(release.task for release in make_plan(network.study).releases)} - {"missed"}
+    tasks = {*HANDLERS, "latest", *(release.task for release in make_plan(network.study).releases)} - {
+        "missed",
+        "queued",
+    }
     assert {step[1] for step, _ in sites} == tasks if network.study.kind == "vertical" else len(sites) > 50
     assert len(server) > 50
     return folder

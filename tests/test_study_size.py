@@ -36,7 +36,7 @@ def test_the_deep_path_is_trained_only_when_the_study_is_worth_enough_patients(t
     network = Network.ms(tmp_path, overrides=[f"model.deep_patients={needs}"], allow_exact=True)
     results = network.train()
     assert summary(results)["deep_path"] == deep
-    assert ("Logistic regression on" in (results / "report.html").read_text()) != deep
+    assert ("a logistic regression on" in (results / "report.html").read_text()) != deep
     for folder in (results, network.sites["site-01"].results("ms", results.name)):
         assert (Model.load(folder).last.streams is not None) == deep
 
@@ -90,7 +90,7 @@ def test_two_corrections_without_noise_come_near_the_pooled_fit(shift, factor):
     )
     for _ in range(2):
         residuals = statistics.noised_sum(
-            Residuals(), samples, slope * logits, Public(None, intercept), silent, per_patient=16
+            Residuals(), samples, slope * logits, Public(load_study("ms"), intercept), silent, per_patient=16
         )
         found = calibration.correction(residuals / len(label), 0, covariance)
         slope, intercept, covariance = slope * found.factor, intercept + found.shift, found.covariance

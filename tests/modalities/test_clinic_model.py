@@ -14,7 +14,6 @@ from fedward.clinic import encoder
 from fedward.clinic.fusion import ClinicFusion, own_only, rows_of
 from fedward.clinic.model import ClinicModel
 from fedward.clinic.threshold import Target
-from fedward.errors import FedwardError
 from fedward.files import read_record
 from fedward.privacy import noise
 from fedward.privacy.plan import make_plan
@@ -151,11 +150,11 @@ def test_a_withdrawal_reaches_the_encoders_and_the_fusion(trained):
         assert not Samples.load(kept(trained, name, f"{block}.samples")).keys["patient_id"].isin(gone).any()
 
 
-def test_a_site_that_lost_its_part_says_so(trained, tmp_path):
+def test_a_site_that_lost_its_part_says_so(trained, tmp_path, caplog):
     shutil.move(folder := trained.sites[HOLDER].path / "clinic", tmp_path / "clinic")
-    with pytest.raises(FedwardError, match="no longer has its part"):
-        screened(trained)
+    risks, notes = screened(trained)
     shutil.move(tmp_path / "clinic", folder)
+    assert "no longer has its part" in caplog.text and "INCOMPLETE" in notes and risks["unanswered"].notna().any()
 
 
 def test_nothing_public_depends_on_it(tmp_path, monkeypatch):

@@ -46,7 +46,7 @@ def test_without_noise_an_encoder_converges_on_features_with_a_large_common_part
 
 def test_a_studys_fusion_starts_between_the_average_and_the_sum_of_logits():
     x = torch.rand(20, 3, 4)
-    x[..., 0] = 1
+    x[..., [0, 2, 3]] = 1  # present, and of clean quality
     torch.testing.assert_close(build(load_study("glaucoma"), "fusion")(x), x[..., 1].sum(1) / 3**0.5)
 
 

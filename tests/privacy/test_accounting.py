@@ -40,9 +40,9 @@ def test_the_plan_spends_the_study_s_epsilon_by_opacus_s_accountants_too(preset,
     for position in (0.0, 0.999):
         tight, loose = PRVAccountant(), RDPAccountant()
         # The dearest test patient of a vertical study is one whose record at one site is removed.
-        factor = 2**0.5 if study.kind == "vertical" and not position else 1
+        by_role = study.kind == "vertical" and not position
         tight.history = loose.history = [
-            (m.noise / factor, m.sample_rate, m.steps * m.releases)
+            (m.noise / (max(m.by_role) if by_role else 1), m.sample_rate, m.steps * m.releases)
             for m in plan.mechanisms
             if m.patients[0] <= position < m.patients[1]
         ]

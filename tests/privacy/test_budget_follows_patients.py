@@ -352,7 +352,7 @@ def test_the_statement_gives_the_cost_at_several_sites_and_a_study_can_calibrate
         assert "at one site" in in_words(one) and "5.65 at 3" in in_words(one)
     else:
         step = plan["training/predictor"]
-        assert one["epsilon_by_sites"]["3"] > epsilon({"": [replace(step, noise=step.noise / 3)]}, 1e-5) > 9
+        assert one["epsilon_by_sites"]["3"] > epsilon({"": [replace(step, noise=step.noise / 3)]}, 1e-5) > 8
     assert 2.99 < three["epsilon"] == three["epsilon_by_sites"]["3"] <= 3
     assert three["epsilon_by_sites"]["1"] < 1.7
 

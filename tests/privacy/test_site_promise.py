@@ -160,7 +160,17 @@ def test_the_server_receives_and_keeps_no_id_label_evidence_or_decryption_key(ve
     allowed |= {task: {"sealed"} for task in ("offer", "answer", "assign", "accept", "review")}
     allowed |= {
         task: {"encrypted"}
-        for task in ("train", "evidence", "residuals", "spread", "profile", "tested", "ranks", "bins")
+        for task in (
+            "train",
+            "evidence",
+            "clinic_evidence",
+            "residuals",
+            "spread",
+            "profile",
+            "tested",
+            "ranks",
+            "bins",
+        )
     }
     for _, request, reply in traffic:
         fields = {field.name for field, _ in Reply.FromString(reply).ListFields()} - {"history"}
