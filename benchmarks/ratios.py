@@ -47,7 +47,7 @@ def cohort(study, count, random):
 def fit(study, plan, samples, sites):
     def ask(step, coefficients):
         rows = QUERY.rows(samples, None, Public(study, given=tuple(coefficients), step=step))
-        total = clipped_sum(rows, np.arange(len(samples)), 1)
+        total = clipped_sum(QUERY, rows, np.arange(len(samples)), 1)
         for _ in range(sites):
             total = add_noise(total, plan[QUERY.name], sensitivity=1)
         return ratios.Sums(total / len(samples), plan[QUERY.name].noise * sites**0.5 / len(samples), len(samples))
