@@ -15,8 +15,6 @@ from fedward.reports.answers import Answer, Answers
 from fedward.reports.exact import Results
 from fedward.reports.outline import guess_from
 from fedward.study.schema import HorizontalStudy
-from fedward.training.block import Block
-from fedward.training.build import build
 from fedward.training.trained import NOT_CALIBRATED
 from fedward_proto import codec
 from fedward_proto.payloads_pb2 import Request
@@ -44,7 +42,7 @@ def evaluate(run: "Coordinator", *, synthetic: bool) -> None:
     answers = ask_test(run)
     test = noised.figures(study, run.plan, answers)
     rate = base_rate.from_test(study, run.plan, answers) or base_rate.of_made_up_patients(
-        study, _blocks(run), state.intercept
+        study, run.blocks(), state.intercept
     )
     rounds = _rounds_by_site(run)
     trained = [site for site, own in rounds.items() if own["trained"]]
@@ -85,7 +83,7 @@ def evaluate(run: "Coordinator", *, synthetic: bool) -> None:
 def ask_test(run: "Coordinator") -> Answers:
     """The sums of the private test. Each is kept as it comes, so after a restart the later ones are asked as before."""
     state, block, study = run.state, run.last, run.study.with_threshold(run.state.threshold)
-    logits = base_rate.made_up_logits(study, _blocks(run), state.intercept)
+    logits = base_rate.made_up_logits(study, run.blocks(), state.intercept)
     cuts = {"centre": float(expit(logits.mean()).clip(1e-6, 1 - 1e-6)), "threshold": study.flag_from()}
 
     def ask(query: Query, step: int, given: tuple[float, ...]) -> Answer | None:
@@ -94,18 +92,13 @@ def ask_test(run: "Coordinator") -> Answers:
         if kept not in state.arrays:
             if not (mean := _mean(run, query, request)):
                 return None
-            whole = sum(run.plan.size(block, sizes[site]) for site in mean.sites)
-            state.arrays[kept] = mean.values * whole
+            state.arrays[kept] = mean.values * run.divisor(block, mean.sites)
             state.arrays[f"{kept}/sizes"] = np.array([sizes[site] for site in mean.sites])
             state.save(run.folder)
         present = tuple(state.arrays[f"{kept}/sizes"].tolist())
         return Answer(query.name, public, state.arrays[kept], run.plan.noise_in_sum(query.name, len(present)), present)
 
     return noised.conduct(study, run.plan, ask, list(state.sizes[block].values()), guess_from(logits))
-
-
-def _blocks(run: "Coordinator") -> dict[str, Block]:
-    return {block: build(run.study, block).load(run.state.arrays[block]) for block in run.study.blocks()}
 
 
 def _rounds_by_site(run: "Coordinator") -> dict[str, dict[str, int]]:

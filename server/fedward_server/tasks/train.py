@@ -113,19 +113,23 @@ class Coordinator:
         self.state.summary |= ratios.summary(self)
 
     def admit(self) -> None:
-        """Each site checks the run against its approval and its cap. Nothing is spent yet."""
-        asked = self.federation.ask(list(self.charter.roster), Request(task="open", rounds=self.state.rounds))
-        need = len(self.charter.roster) if self.is_vertical else self.federation.quorum(self.last)
-        replies = self.federation.replies(asked, need=need, patient=True, unanimous=True)
-        self.state.members = list(replies)
+        replies = self.open(Request(task="open", rounds=self.state.rounds))
         self.state.allow_exact = [
             site for site, reply in replies.items() if reply.allows_exact and self.plan.test_ratio
         ]
-        self.state.sites = {b: [s for s in self.charter.sites_of(b) if s in replies] for b in self.study.blocks()}
         self.state.intercept = float(logit(self.study.event_rate))
         for block in self.study.blocks():
             given = self.state.arrays.get(block)
             fedavg.start(self.state.arrays, block, build(self.study, block).weights() if given is None else given)
+
+    def open(self, request: Request) -> dict[str, Reply]:
+        """Each site checks the run against its approval and its cap. Nothing is spent yet."""
+        asked = self.federation.ask(list(self.charter.roster), request)
+        need = len(self.charter.roster) if self.is_vertical else self.federation.quorum(self.last)
+        replies = self.federation.replies(asked, need=need, patient=True, unanimous=True)
+        self.state.members = list(replies)
+        self.state.sites = {b: [s for s in self.charter.sites_of(b) if s in replies] for b in self.study.blocks()}
+        return replies
 
     def admit_latecomers(self, round_: int) -> None:
         """A site of a horizontal study that connects during training takes part from the next round."""
@@ -234,11 +238,13 @@ class Coordinator:
             here = [site for site in self.federation.connected() if site in absent]
             self.federation.replies(self.federation.ask(here, Request(task="missed")), need=0)
 
+    def blocks(self) -> dict[str, Block]:
+        return {block: build(self.study, block).load(self.state.arrays[block]) for block in self.study.blocks()}
+
     def model(self) -> Model:
-        state, study = self.state, self.study
-        blocks = {block: build(study, block).load(state.arrays[block]) for block in study.blocks()}
+        state = self.state
         parts = state.id, state.summary, self.assets, self.charter.assets
-        return Model.of_run(study, blocks, state.intercept, *parts, baseline=self.baseline.tolist())
+        return Model.of_run(self.study, self.blocks(), state.intercept, *parts, baseline=self.baseline.tolist())
 
     def _round(self, blocks: Sequence[str], round_: int, rounds: int) -> set[str]:
         """Update each block by its sites' mean, and return the sites that took part."""
@@ -313,6 +319,10 @@ class Coordinator:
         sizes, present = list(self.state.sizes[block].values()), np.isin(list(self.state.sizes[block]), sites)
         weight = plan.weights(block, sizes)[present].sum()
         return Mean(total / weight, plan.noise_factor(plan.per_patient(block, sizes)[present]) / weight, sites)
+
+    def divisor(self, block: str, sites: Sequence[str]) -> float:
+        """What a mean over these sites divides their plain sum by."""
+        return sum(self.plan.size(block, self.state.sizes[block][site]) for site in sites)
 
     def request(self, task: str, **fields: Any) -> Request:
         """For a request that has weights."""

@@ -3,8 +3,6 @@
 import json
 from typing import Any
 
-import numpy as np
-
 from fedward.privacy.statement import statement
 from fedward_proto.payloads_pb2 import Request
 from fedward_server.tasks.train import Coordinator
@@ -12,17 +10,7 @@ from fedward_server.tasks.train import Coordinator
 
 class Untrained(Coordinator):
     def admit(self) -> None:
-        """Each site checks the run against its approval and its cap. Nothing is spent yet."""
-        state, federation = self.state, self.federation
-        request = Request(task="open", summary=json.dumps(state.model) if state.model else "")
-        need = len(self.charter.roster) if self.is_vertical else federation.quorum(self.last)
-        asked = federation.ask(list(self.charter.roster), request)
-        state.members = list(federation.replies(asked, need=need, patient=True, unanimous=True))
-        state.sites = {b: [s for s in self.charter.sites_of(b) if s in state.members] for b in self.study.blocks()}
-
-    def divisor(self, block: str, sites: list[str]) -> float:
-        """What a mean over these sites divides their plain sum by."""
-        return float(np.sum([self.plan.size(block, self.state.sizes[block][site]) for site in sites]))
+        self.open(Request(task="open", summary=json.dumps(self.state.model) if self.state.model else ""))
 
     def heading(self, sites: list[str], *, synthetic: bool) -> dict[str, Any]:
         """The start of summary.json. `sites` are those in the results."""
