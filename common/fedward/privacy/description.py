@@ -15,12 +15,12 @@ import pandas as pd
 
 from fedward.privacy.queries import Public, Query
 from fedward.samples import Samples
-from fedward.study.cohort import Feature
+from fedward.study.cohort import CLAMP, Feature, outside_criterion
 from fedward.study.endpoint import CENSORED, COMPETING, EVENT
 from fedward.study.schema import FUSION, PREDICTOR, Study, VerticalStudy
 
 # A number counts as at most this many scales from its centre, as it does for the model.
-LIMIT = 5.0
+LIMIT = CLAMP
 EVENT_RATE = "event_rate"
 NO_VALUE = "a required value is missing"
 ONE_VISIT = "only the first visit could be used"
@@ -175,10 +175,6 @@ def descriptions(study: Study) -> dict[str, Description]:
 
 def can_be_missing(feature: Feature) -> bool:
     return feature is not _RATE and feature is not _PRESENCE
-
-
-def outside_criterion(feature: str) -> str:
-    return f"{feature} is unknown or outside the inclusion criteria"
 
 
 def levels_of(feature: Feature) -> list[str]:

@@ -118,6 +118,11 @@ class Criterion(Settings):
     one_of: tuple[Text, ...] = ()
 
 
+def outside_criterion(feature: str) -> str:
+    """The reason for an exclusion, in `check` and in a description."""
+    return f"{feature} is unknown or outside the inclusion criteria"
+
+
 class Cohort(Subgrouped):
     window: int = Field(12, ge=1, le=64)
     # Headers for this study's columns, where they differ from the names. A site's mapping overrides them.

@@ -16,7 +16,7 @@ from fedward.location import Data
 from fedward.outcomes.follow_up import cautions, counts
 from fedward.outcomes.rule import Columns, Visits
 from fedward.samples import UNLABELLED, Samples
-from fedward.study.cohort import PATIENT, TIME, Cohort
+from fedward.study.cohort import PATIENT, TIME, Cohort, outside_criterion
 from fedward.study.mapping import Mapping, write_mapping
 
 __all__ = [
@@ -127,7 +127,7 @@ def _outside_criteria(study: Cohort, values: Columns) -> Columns:
         else:
             inside = values[name] >= (-np.inf if criterion.min is None else criterion.min)
             inside &= values[name] <= (np.inf if criterion.max is None else criterion.max)
-        outside[f"{name} is unknown or outside the inclusion criteria"] = ~inside
+        outside[outside_criterion(name)] = ~inside
     return outside
 
 
