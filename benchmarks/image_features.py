@@ -2,8 +2,9 @@
 
 Both load the default backbone from the disk, and read the same JPEG files on the same threads. The peer is imread,
 resize, CLAHE and batches of 8 (faster than 1 or 32) in float32 under `inference_mode`. Ours is what a site runs, with
-an empty cache, so it also reads the table, judges quality and writes the cache. Much of its lead comes from bfloat16,
-which it uses only on a CPU that has the instructions.
+an empty cache, so it also reads the table, judges quality and writes the cache. Its lead comes from bfloat16 on a
+CPU that has the instructions, and from Winograd's convolution on one with AVX2 alone. With ATEN_CPU_CAPABILITY=avx2 and
+ONEDNN_MAX_CPU_ISA=AVX2, a wider CPU runs both sides as that one would.
 """
 
 import tempfile
@@ -31,8 +32,8 @@ SIDES = {"small": 224, "large": 2048}
 BATCH = 8
 
 
-def write_photographs(folder, side):
-    rng, files = np.random.default_rng(0), [folder / f"{number}.jpg" for number in range(PHOTOGRAPHS)]
+def write_photographs(folder, side, count):
+    rng, files = np.random.default_rng(0), [folder / f"{number}.jpg" for number in range(count)]
     for path in files:
         picture = cv2.resize(draw_disc(rng, rng.random(), poor=False), (side, side), interpolation=cv2.INTER_CUBIC)
         cv2.imwrite(str(path), picture[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, 90])
@@ -55,20 +56,26 @@ def plain_features(files, spec, weights):
     return torch.cat(found).numpy()
 
 
+def our_features(folder, side, count):
+    """Our action on new photographs, and their files."""
+    files = write_photographs(folder, side, count)
+    fetch_assets(STUDY, folder / "assets")
+    wanted = read_labels(STUDY, folder, Mapping(), labelled=False).frame
+
+    def ours():
+        cache = Path(tempfile.mkdtemp(dir=folder))
+        return read_modality(STUDY, "images", folder, Mapping()).samples(wanted, folder / "assets", cache)[0].rows
+
+    return ours, files
+
+
 @contextmanager
 def image_features(size):
     cv2.setNumThreads(torch.get_num_threads())
     spec = STUDY.modalities["images"]
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        files, weights = write_photographs(folder, SIDES[size]), str(fetch(spec.backbone, WEIGHTS))
-        fetch_assets(STUDY, folder / "assets")
-        wanted = read_labels(STUDY, folder, Mapping(), labelled=False).frame
-
-        def ours():
-            cache = Path(tempfile.mkdtemp(dir=folder))
-            return read_modality(STUDY, "images", folder, Mapping()).samples(wanted, folder / "assets", cache)[0].rows
-
+        ours, files = our_features(Path(scratch), SIDES[size], PHOTOGRAPHS)
+        weights = str(fetch(spec.backbone, WEIGHTS))
         yield ours, lambda: plain_features(files, spec, weights)
 
 

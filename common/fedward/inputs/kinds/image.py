@@ -83,9 +83,11 @@ class ImageBackbone(Backbone[ImageModality]):
         return model, mean, spread
 
     def load(self) -> Encode:
+        import cv2  # noqa: F401  (two threads cannot import it at once)
         import torch
         from torch.fx.experimental.optimization import fuse
 
+        from fedward.inputs.winograd import use_winograd
         from fedward.training.device import backbone_device
 
         (model, mean, spread), side, device = self._network(), self.spec.size, backbone_device()
@@ -94,6 +96,8 @@ class ImageBackbone(Backbone[ImageModality]):
         quick = has_bfloat16() if device == "cpu" else torch.cuda.get_device_capability(device)[0] >= 8
         dtype = torch.bfloat16 if self.spec.precision == "bfloat16" and quick else torch.float32
         model = model.to(device, dtype).to(memory_format=torch.channels_last)
+        if device == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX2":
+            use_winograd(model.requires_grad_(False))
 
         def encode(pictures: list[np.ndarray]) -> np.ndarray:
             # Rounding depends on the batch's shape. With one shape, a picture's vector depends on that picture alone.
@@ -200,7 +204,8 @@ def has_bfloat16() -> bool:
     """Whether the CPU has the instructions. Emulated, bfloat16 is slower than float32."""
     import torch
 
-    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+    wide = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return wide and torch.cpu._is_avx512_bf16_supported()
 
 
 def enhance(picture: np.ndarray, limit: float) -> np.ndarray:
