@@ -17,7 +17,7 @@ x-site: &site
   depends_on: *enrolled
   command: fedward-client run --dir .
   attach: false  # `docker compose logs site-01` shows a site's log
-  environment: {no_grpc_proxy: server}
+  environment: {no_grpc_proxy: server, OMP_NUM_THREADS: 1}  # ten sites share this machine
   healthcheck:
     test: find alive -mmin -1 | grep -q .
     interval: 10s

@@ -13,7 +13,8 @@ import statistics
 import sys
 import time
 
-os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
+if __name__ == "__main__":  # a spawned process imports this file too, and keeps the threads that it was given
+    os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 import encrypted_sum
 import gan_step
@@ -22,10 +23,11 @@ import ms_run
 import private_step
 import round_overhead
 import table_run
+import two_cores
 
 # A row is a context manager of the input's size. It yields our action, the peer's, and perhaps a dict of more fields,
 # which the actions may still fill. Among them, `turns` and `warm_up` replace the defaults.
-FILES = private_step, encrypted_sum, ms_run, table_run, round_overhead, gan_step, image_features
+FILES = private_step, encrypted_sum, ms_run, table_run, round_overhead, gan_step, image_features, two_cores
 ROWS = {name: row for file in FILES for name, row in file.ROWS.items()}
 DEFAULTS = {"turns": 7, "warm_up": True}
 

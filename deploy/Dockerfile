@@ -38,7 +38,7 @@ RUN useradd --uid 10001 --no-create-home fedward && cd / && install -d -o fedwar
     $(seq -f demo/site-%02g 10)
 COPY --from=application /application /
 # HOME and USER let the image run under any uid, on a read-only root.
-ENV PATH=/opt/fedward/bin:$PATH HOME=/tmp USER=fedward PYTHONUNBUFFERED=1 OMP_NUM_THREADS=1 HF_HUB_DISABLE_TELEMETRY=1
+ENV PATH=/opt/fedward/bin:$PATH HOME=/tmp USER=fedward PYTHONUNBUFFERED=1 HF_HUB_DISABLE_TELEMETRY=1
 # Or each of gRPC's threads keeps its own freed messages.
 ENV MALLOC_ARENA_MAX=2
 USER 10001:10001

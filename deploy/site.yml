@@ -10,10 +10,10 @@ services:
     restart: unless-stopped
     user: ${FEDWARD_USER:?give the uid:gid that owns FEDWARD_HOME}
     environment:
-      https_proxy:
-      no_proxy:
-      FEDWARD_DEVICE:
-      OMP_NUM_THREADS: ${THREADS:-1}
+      - https_proxy
+      - no_proxy
+      - FEDWARD_DEVICE
+      - OMP_NUM_THREADS${THREADS:+=}${THREADS:-}
     volumes:
       - type: bind
         source: ${FEDWARD_HOME:?name the folder that holds site/}

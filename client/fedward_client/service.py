@@ -8,9 +8,13 @@ import threading
 import time
 from contextlib import suppress
 
+import torch
+
+from fedward.cores import cores
 from fedward.errors import FedwardError, Refusal
 from fedward.files import write_atomic
 from fedward.privacy.ledger import Ledger
+from fedward.startup import keep_freed_memory
 from fedward.status.live import publish_status
 from fedward.study.task import DESCRIBE, TRAIN, VALIDATE, Task, task_of
 from fedward.training.device import backbones_on
@@ -146,6 +150,8 @@ def serve(folder: SiteFolder, *, device: str, stay: bool) -> None:
     """Serve every approved study until its approved runs are done or, if `stay`, until the process is stopped."""
     history.stop_if_behind(folder)
     purge(folder)
+    torch.set_num_threads(cores())  # torch's own count does not know of a container's quota
+    keep_freed_memory()
     one_at_a_time = threading.Lock()
     ended: queue.Queue[BaseException | None] = queue.Queue()
 

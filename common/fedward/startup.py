@@ -1,9 +1,11 @@
 """The start of a process that is fedward's own: the system check, the log, and a quick load of large libraries."""
 
 import atexit
+import ctypes
 import gc
 import logging
 import os
+import platform
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +15,8 @@ _WINDOWS = (
     "from a crash. Run it in WSL 2 or in Docker: see docs/docker.md."
 )
 _LOG_LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR")
+# M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD, in bytes.
+_MALLOC = {-1: 2**27, -2: 2**26, -3: 2**25}
 
 
 def refuse_windows() -> None:
@@ -32,6 +36,13 @@ def start_process() -> None:
     log.addHandler(handler)
     log.setLevel(level)
     log.propagate = False
+
+
+def keep_freed_memory() -> None:
+    """glibc gives a thread's freed tensors back to the system, and the next step pages them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        for setting, size in _MALLOC.items():
+            ctypes.CDLL(None).mallopt(setting, size)
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import NamedTuple, Self, cast
 
 from fedward.commands import exit_with_input
 from fedward.errors import FedwardError
@@ -57,11 +57,17 @@ class ForkServer:
                 start_new_session=True,
             )
 
+    def load(self, modules: Sequence[str]) -> Self:
+        """Import these too, before the next job."""
+        with suppress(OSError):  # `run` says that it has stopped
+            self._orders.send((Path.cwd(), modules, ()))
+        return self
+
     def run(self, jobs: Sequence[Job]) -> tuple[Job, int]:
         """Run jobs side by side until one ends, and stop the rest. Returns that one, and its exit status."""
         try:
             with suppress(OSError, EOFError):
-                self._orders.send((Path.cwd(), jobs))
+                self._orders.send((Path.cwd(), (), jobs))
                 return cast(tuple[Job, int], self._orders.recv())
             raise FedwardError("The simulation's processes were stopped. The same command carries on.")
         except BaseException:
@@ -74,14 +80,21 @@ class ForkServer:
             self._process.wait()
 
 
-def _serve(orders: Connection, modules: Sequence[str]) -> None:
+def _load(modules: Sequence[str]) -> None:
     with loading():
         for module in modules:
             with suppress(Exception):
                 importlib.import_module(module)
+
+
+def _serve(orders: Connection, modules: Sequence[str]) -> None:
+    _load(modules)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     while True:
-        folder, jobs = orders.recv()
+        folder, modules, jobs = orders.recv()
+        if not jobs:
+            _load(modules)
+            continue
         os.chdir(folder)
         children = [multiprocessing.get_context("fork").Process(target=_run, args=[orders, job]) for job in jobs]
         try:

@@ -1,13 +1,19 @@
 """A simulation's processes: the real executables, and the steps around them that need torch."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
 
+from fedward.cores import cores
 from fedward.errors import FedwardError
-from fedward.study.schema import Study
 from fedward_deploy.fork_server import ForkServer, Job
+
+if TYPE_CHECKING:  # `begin_imports` comes before any large library
+    from fedward.study.schema import Study
 
 _MODULES = (
     "fedward_client.service",
@@ -16,6 +22,10 @@ _MODULES = (
     "fedward_server.cli",
     "fedward.reports.local",
     "matplotlib.backends.backend_svg",
+    "fedward.diseases.ms.outcomes.progression",
+    "fedward.outcomes.label",
+    "grpc._channel",
+    "torch.nested._internal.nested_tensor",
     "pyarrow.dataset",
     "pyarrow.pandas_compat",
     "pyarrow.parquet",
@@ -23,23 +33,29 @@ _MODULES = (
 # What the sites of a modality with a pretrained backbone import besides.
 _BACKBONE_MODULES = {"text": ("nltk.sentiment.util",), "image": ("timm", "cv2")}
 _CHORES = "fedward_deploy.chores"
+_begun: list[ForkServer] = []
+
+
+def begin_imports() -> None:
+    """A small run spends half its time waiting for these, so a command begins them before its own."""
+    _begun.append(ForkServer(_MODULES))
 
 
 def start(study: Study) -> ForkServer:
     """A fork server with all that the study's processes import."""
-    return ForkServer([*_MODULES, *_backbone_modules(study)])
+    return (_begun.pop() if _begun else ForkServer(_MODULES)).load(_backbone_modules(study))
 
 
 def fetch(forks: ForkServer, study: Study) -> None:
     """Fill the cache of public assets. If that fails, enrolment tries again and says why."""
     if _backbone_modules(study):
-        forks.run([Job(_CHORES, ["fetch", study.model_dump_json()], os.devnull, _threads(1))])
+        forks.run([Job(_CHORES, ["fetch", study.model_dump_json()], os.devnull, cores())])
 
 
 def run_network(forks: ForkServer, out: Path, arguments: Sequence[str], *, quiet: bool) -> None:
     """Run a server, and a client for each site, until the server ends. If `quiet`, its output goes to a file."""
     server, sites = out / "server", sorted((out / "sites").iterdir())
-    threads, log = _threads(len(sites)), str(server / "server.log") if quiet else None
+    threads, log = max(1, cores() // len(sites)), str(server / "server.log") if quiet else None
     coordinator = Job("fedward_server", [*arguments, "--dir", str(server), "--exit-with-input"], log, threads)
     clients = [Job("fedward_client", ["run", "--stay", "--dir", str(s)], str(s / "site.log"), threads) for s in sites]
     ended, status = forks.run([coordinator, *clients])
@@ -69,9 +85,3 @@ def publish(forks: ForkServer, study: Study, out: Path, task: str) -> None:
 def _backbone_modules(study: Study) -> list[str]:
     kinds = {modality.kind for modality in study.modalities.values()}
     return [module for kind, modules in _BACKBONE_MODULES.items() if kind in kinds for module in modules]
-
-
-def _threads(processes: int) -> int:
-    """An even share of the cores, and no more than the user's OMP_NUM_THREADS."""
-    share, asked = (os.cpu_count() or 1) // processes, os.environ.get("OMP_NUM_THREADS", "")
-    return max(1, min(share, int(asked)) if asked.isdecimal() else share)

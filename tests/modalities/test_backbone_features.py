@@ -69,10 +69,31 @@ def test_a_samples_features_have_norm_one_and_ignore_the_rest_of_the_batch(name,
     assert alone.rows == pytest.approx(together.rows[:1], abs=1e-5)
 
 
+@pytest.fixture(params=["this CPU", "AVX2"])
+def _either_cpu(request, monkeypatch):
+    """With AVX2 the backbone runs in float32, with Winograd's convolution. It has three cores here."""
+    if request.param == "AVX2":
+        monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+        monkeypatch.setenv("OMP_NUM_THREADS", "3")
+
+
+@pytest.mark.usefixtures("_either_cpu")
 def test_a_photographs_features_are_the_same_bits_whoever_else_is_at_the_site(folder, assets):
     together = features("images", folder, assets).rows
     for rows in (slice(1), slice(3, None)):
         assert np.array_equal(features("images", folder, assets, rows=rows).rows, together[rows])
+
+
+def test_features_on_any_cpu_and_any_cores_are_float32s_within_rounding(folder, assets, tmp_path, monkeypatch):
+    study, found = study_of(images={"kind": "image", "precision": "float32"}), []
+    shutil.copytree(folder, folder := tmp_path / "data")
+    (damaged := sorted(folder.glob("images/*.jpg"))[4]).write_bytes(b"not a picture")
+    for capability, cores in [("DEFAULT", "1"), ("AVX2", "3")]:
+        monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda own=capability: own)
+        monkeypatch.setenv("OMP_NUM_THREADS", cores)
+        found.append(features("images", folder, assets, study=study))
+    assert found[0].keys.equals(found[1].keys) and damaged.stem not in set(found[0].keys["patient_id"])
+    assert 0 < np.linalg.norm(found[0].rows - found[1].rows, axis=1).max() < 1e-5
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("float32", 0.005), ("bfloat16", 0.04)])

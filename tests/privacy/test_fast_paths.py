@@ -14,6 +14,7 @@ from fedward.privacy.step import clipped_sum
 from fedward.samples import Samples
 from fedward.study.load import load_study
 from fedward.study.training import Adversarial, Training
+from fedward.training import block
 from fedward.training.block import Block, zero_linear
 from fedward.training.build import build
 from fedward.training.objective import Objective
@@ -180,3 +181,13 @@ def test_a_layer_with_no_known_sampler_or_with_other_rows_is_refused():
     model.norm = nn.BatchNorm1d(64)
     with pytest.raises(TypeError, match="BatchNorm1d"):
         PatientGradients(model, owner, None, 2)
+
+
+def test_several_cores_give_the_sum_and_the_scores_of_one(monkeypatch):
+    monkeypatch.setattr(step, "_CHUNK_SAMPLES", 4)
+    monkeypatch.setattr(block, "_SCORING_BATCH", 4)
+    samples, found = cohort(model := network()), []
+    for cores in "13":
+        monkeypatch.setenv("OMP_NUM_THREADS", cores)
+        found.append(np.append(clipped_sum(model, samples, ADVERSARIAL, clip=0.5), model.logits(samples)))
+    assert np.abs(found[0]).max() > 0.1 and np.allclose(*found, rtol=0, atol=1e-5)

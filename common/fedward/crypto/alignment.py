@@ -9,17 +9,22 @@ With match keys, a list has one such part for each key, all in one order, and th
 
 import hashlib
 import secrets
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Self
+from functools import partial
+from itertools import chain
+from typing import Any, NamedTuple, Self
 
 from nacl import bindings
 from nacl.exceptions import CryptoError
 
+from fedward.cores import in_parallel
 from fedward.errors import Refusal
 from fedward.progress import track
 
 _POINT = 32
+# The points that a thread takes at a time. More threads would wait for the interpreter.
+_AT_ONCE, _MOST_THREADS = 128, 8
 
 
 class Link(NamedTuple):
@@ -69,7 +74,7 @@ class BlindList:
         # Padding is hashed and blinded like an id, so it looks the same and takes as long. It is the same in every
         # offer, as the ids are: otherwise whoever got an offer twice could count the points that stayed.
         texts = [text or f"padding {self.secret} {n}" for n, text in enumerate(self._texts())]
-        return b"".join(self._blind([_hash_to_curve(text) for text in track(texts, "Hashing patients")]))
+        return b"".join(self._blind(_of_each(_hash_to_curve, texts, "Hashing patients")))
 
     def answer(self, offer: bytes) -> bytes:
         return b"".join(self._blind(_points(offer, len(self._texts())))) + self.offer()
@@ -93,9 +98,16 @@ class BlindList:
     def _blind(self, points: Sequence[bytes]) -> list[bytes]:
         secret = bytes.fromhex(self.secret)
         try:
-            return [bindings.crypto_scalarmult(secret, point) for point in track(points, "Aligning patients")]
+            return _of_each(partial(bindings.crypto_scalarmult, secret), points, "Aligning patients")
         except CryptoError:
             raise Refusal("An alignment message is malformed.") from None
+
+
+def _of_each(operation: Callable[[Any], bytes], items: Sequence[Any], what: str) -> list[bytes]:
+    starts = range(0, len(items), _AT_ONCE)
+    parts = (items[start : start + _AT_ONCE] for start in track(starts, what))
+    found = in_parallel(lambda part: list(map(operation, part)), parts, most=min(len(starts), _MOST_THREADS))
+    return list(chain.from_iterable(found))
 
 
 def _hash_to_curve(text: str) -> bytes:

@@ -3,16 +3,19 @@
 import functools
 import hashlib
 import shutil
+import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib.metadata import version
+from itertools import islice
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 from pydantic import Field, model_validator
 from safetensors.numpy import load_file
 
+from fedward.cores import Result, in_parallel
 from fedward.errors import FedwardError
 from fedward.files import naming
 from fedward.inputs.reader import Features, Reader, Sample, Unusable
@@ -24,6 +27,8 @@ from fedward.study.modalities import QUALITY_INDICATORS, Modality
 FEATURES_VERSION = 2
 REFERENCE = "reference.safetensors"
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+# Each may hold a decoded photograph. Further cores go to the backbone's own operations.
+_MOST_THREADS = 8
 
 
 class Ambiguous(Unusable):
@@ -119,6 +124,14 @@ class Backbone(ABC, Generic[Spec]):
         return path
 
 
+class _Waiting(NamedTuple):
+    """An input that the cache lacks, and its place there."""
+
+    row: int
+    entry: Path | None
+    prepared: Any
+
+
 class EmbeddedReader(Reader, ABC):
     """A sample's inputs are averaged, each weighted by its quality, so a bad retake does not spoil a good one."""
 
@@ -132,13 +145,29 @@ class EmbeddedReader(Reader, ABC):
         return self.backbone(self.name, self.spec, assets)
 
     def problems(self) -> dict[int, str]:
-        backbone, problems = self.with_assets(Path()), {}
-        for row in track(range(len(self.keys)), f"Checking {self.name}"):
-            try:
-                backbone.prepare(self.content(row))
-            except Unusable as problem:
-                problems[row] = self._reason(row, problem)
+        backbone, problems = self.with_assets(Path()), dict[int, str]()
+        rows = track(range(len(self.keys)), f"Checking {self.name}")
+        for _ in self._usable(lambda _row, content: backbone.prepare(content), rows, problems):
+            pass
         return problems
+
+    def _usable(
+        self, read: Callable[[int, bytes], Result], rows: Iterable[int], problems: dict[int, str]
+    ) -> Iterator[tuple[int, Result]]:
+        """What `read` makes of each row's content, on several threads. The other rows go to `problems`."""
+
+        def attempt(row: int) -> tuple[int, Result | Unusable]:
+            try:
+                return row, read(row, self.content(row))
+            except Unusable as problem:
+                return row, problem
+
+        with warnings.catch_warnings(action="ignore"):  # or the end of one decoder would lift another's filter
+            for row, found in in_parallel(attempt, rows, most=_MOST_THREADS if self.slow_to_check else 1):
+                if isinstance(found, Unusable):
+                    problems[row] = self._reason(row, found)
+                else:
+                    yield row, found
 
     def _reason(self, row: int, problem: Unusable) -> str:
         if isinstance(problem, Ambiguous):
@@ -149,7 +178,7 @@ class EmbeddedReader(Reader, ABC):
     def features(self, groups: Sequence[np.ndarray], assets: Path, cache: Path | None) -> Features:
         backbone, problems = self.with_assets(assets), dict[int, str]()
         rows = sorted({int(row) for group in groups for row in group})
-        outputs = dict(self._outputs(backbone, rows, cache, problems))
+        outputs = self._outputs(backbone, rows, cache, problems)
         statistics = backbone.reference()
         usable = ([outputs[row] for row in group if row in outputs] for group in groups)
         found: list[Sample] = [pooled(np.stack(own), statistics) if own else None for own in usable]
@@ -157,29 +186,36 @@ class EmbeddedReader(Reader, ABC):
 
     def _outputs(
         self, backbone: Backbone[Any], rows: list[int], cache: Path | None, problems: dict[int, str]
-    ) -> Iterator[tuple[int, np.ndarray]]:
+    ) -> dict[int, np.ndarray]:
         """Each usable row's backbone output. The model is loaded only if the cache lacks one."""
         fingerprint, load = backbone.fingerprint(), functools.cache(backbone.load)
-        patients = self.keys["patient_id"].to_numpy()
-        waiting: list[tuple[int, Path | None, Any]] = []
-        for row in track(rows, f"Features of {self.name}"):
-            try:
-                content = self.content(row)
-                (name := hashlib.sha256(fingerprint)).update(content)
-                entry = _patient_cache(cache, patients[row]) / name.hexdigest() if cache else None
-                if entry and (stored := _read_entry(entry)) is not None:
-                    yield row, stored
+        patients, outputs = self.keys["patient_id"].to_numpy(), dict[int, np.ndarray]()
+
+        def read(row: int, content: bytes) -> np.ndarray | _Waiting:
+            (name := hashlib.sha256(fingerprint)).update(content)
+            entry = _patient_cache(cache, patients[row]) / name.hexdigest() if cache else None
+            stored = _read_entry(entry) if entry else None
+            return _Waiting(row, entry, backbone.prepare(content)) if stored is None else stored
+
+        def not_cached() -> Iterator[_Waiting]:
+            for row, found in self._usable(read, track(rows, f"Features of {self.name}"), problems):
+                if isinstance(found, _Waiting):
+                    load()  # once, on the caller's thread
+                    yield found
                 else:
-                    waiting.append((row, entry, backbone.prepare(content)))
-            except Unusable as problem:
-                problems[row] = self._reason(row, problem)
-            if waiting and (len(waiting) == backbone.batch or row == rows[-1]):
-                outputs = backbone.encode(load(), [prepared for _, _, prepared in waiting])
-                for (done, entry, _), output in zip(waiting, outputs, strict=True):
-                    if entry:
-                        _write_entry(entry, output)
-                    yield done, output
-                waiting = []
+                    outputs[row] = found
+
+        def encode(batch: list[_Waiting]) -> dict[int, np.ndarray]:
+            found = list(zip(batch, backbone.encode(load(), [each.prepared for each in batch]), strict=True))
+            for each, output in found:
+                if each.entry:
+                    _write_entry(each.entry, output)
+            return {each.row: output for each, output in found}
+
+        waiting = not_cached()
+        for encoded in in_parallel(encode, iter(lambda: [*islice(waiting, backbone.batch)], []), most=_MOST_THREADS):
+            outputs.update(encoded)
+        return outputs
 
 
 def pooled(outputs: np.ndarray, reference: dict[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:

@@ -1,6 +1,7 @@
 """The private step: sample patients, clip each one's gradient, add noise, scale. Every block trains through it."""
 
 from collections.abc import Iterator
+from functools import reduce
 
 import numpy as np
 import torch
@@ -46,17 +47,21 @@ def clipped_sum(model: Block, samples: Samples, objective: Objective, *, clip: f
 
     All of a patient's samples and adversarial copies share one gradient. One that is not finite counts as zero.
     """
-    parameters = list[Tensor](model.parameters())
-    sizes = [parameter.numel() for parameter in parameters]
-    total = parameters[0].new_zeros(sum(sizes), dtype=torch.float64)
-    sums = {parameter: part.view_as(parameter) for parameter, part in zip(parameters, total.split(sizes), strict=True)}
+
+    def of_chunk(network: Block, chunk: tuple[np.ndarray, np.ndarray]) -> Tensor:
+        (rows, patient), parameters = chunk, list[Tensor](network.parameters())
+        sizes = [parameter.numel() for parameter in parameters]
+        total = parameters[0].new_zeros(sum(sizes), dtype=torch.float64)
+        sums = {own: part.view_as(own) for own, part in zip(parameters, total.split(sizes), strict=True)}
+        source, loss = objective.batch(network, samples, rows)
+        gradients = PatientGradients(network.train(), network.tensor(patient)[source], loss, int(patient[-1]) + 1)
+        gradients.add_to(sums, (clip * (1 - _ROUNDING) / gradients.norms).clamp(max=1))
+        return total
+
+    if not len(samples):
+        return np.zeros(model.size())
     with full_precision(model.device()):
-        for rows, patient in _chunks(samples.patients()):
-            source, loss = objective.batch(model, samples, rows)
-            gradients = PatientGradients(model.train(), model.tensor(patient)[source], loss, int(patient[-1]) + 1)
-            gradients.add_to(sums, (clip * (1 - _ROUNDING) / gradients.norms).clamp(max=1))
-            del gradients  # before the next chunk's are made
-    return total.cpu().numpy()
+        return reduce(Tensor.add_, model.each(of_chunk, list(_chunks(samples.patients())), "Training")).cpu().numpy()
 
 
 def _chunks(patient: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:

@@ -1,16 +1,22 @@
 """What the private step needs from a network."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from copy import deepcopy
+from functools import cache
+from threading import get_ident
 from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedward.cores import Item, Result, in_parallel
 from fedward.progress import track
 from fedward.samples import Samples
 
 _SCORING_BATCH = 1024
+# More would wait for the interpreter. Further cores go to each operation.
+_MOST_THREADS = 4
 
 
 class Block(nn.Module):
@@ -80,14 +86,24 @@ class Block(nn.Module):
         nn.utils.vector_to_parameters(self.tensor(weights).float(), self.parameters())
         return self
 
-    @torch.no_grad()
     def logits(self, samples: Samples) -> np.ndarray:
-        self.eval()
-        found = np.zeros(len(samples))
-        for start in track(range(0, len(samples), _SCORING_BATCH), "Scoring"):
-            rows = slice(start, start + _SCORING_BATCH)
-            found[rows] = self(self.tensor(samples.inputs(rows))).cpu().numpy()
-        return found
+        @torch.no_grad()
+        def score(network: Block, start: int) -> np.ndarray:
+            return network(self.tensor(samples.inputs(slice(start, start + _SCORING_BATCH)))).cpu().numpy()
+
+        return np.concatenate(
+            [np.zeros(0), *self.eval().each(score, range(0, len(samples), _SCORING_BATCH), "Scoring")]
+        )
+
+    def each(self, work: Callable[["Block", Item], Result], items: Sequence[Item], what: str) -> Iterator[Result]:
+        """`work` on each item, on all of a CPU's cores. Each further thread gives it a copy of this network."""
+        most = min(len(items), _MOST_THREADS) if self.device().type == "cpu" else 1
+        caller, copy_for = get_ident(), cache(lambda _thread: deepcopy(self))
+
+        def on_this_thread(item: Item) -> Result:
+            return work(self if get_ident() == caller else copy_for(get_ident()), item)
+
+        return in_parallel(on_this_thread, track(items, what), most=most)
 
 
 def divergence(p: Tensor, q: Tensor) -> Tensor:

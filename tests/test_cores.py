@@ -1,0 +1,49 @@
+"""Work that is spread over cores gives what one core gives."""
+
+import os
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+
+from fedward.cores import cores, in_parallel
+from fedward.crypto.alignment import BlindList
+from fedward.errors import Refusal
+
+
+@pytest.fixture(autouse=True)
+def three_cores(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+
+
+@pytest.mark.parametrize("asked", ["", "0"])
+def test_a_process_has_the_cores_that_it_may_run_on_unless_it_is_told_a_number(asked):
+    script = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); import fedward.cores as c; "
+    environment = os.environ | {"OMP_NUM_THREADS": asked}
+    found = subprocess.run([sys.executable, "-c", script + "print(c.cores())"], env=environment, capture_output=True)
+    assert (found.stdout, cores()) == (b"1\n", 3)
+
+
+def test_items_are_worked_on_together_and_come_back_in_order():
+    together, before, read = threading.Barrier(3, timeout=60), torch.get_num_threads(), []
+
+    def work(item):
+        together.wait()
+        return item, torch.get_num_threads()
+
+    found = in_parallel(work, (read.append(item) or item for item in range(60)), most=8)
+    assert next(found) == (0, 1) and len(read) <= 7
+    assert list(found) == [(item, 1) for item in range(1, 60)] and torch.get_num_threads() == before
+
+
+def test_alignment_finds_the_same_patients_and_refuses_a_bad_point(monkeypatch):
+    ids = [f"P{number}" for number in range(600)]
+    label_site, other = BlindList.of(ids[:400], 500), BlindList.of(ids[200:], 500)
+    offer = label_site.offer()
+    assert label_site.shared(other.answer(offer)).keys() == set(ids[200:400])
+    with pytest.raises(Refusal, match="malformed"):
+        other.answer(offer[:-32] + bytes(32))
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    assert label_site.offer() == offer
