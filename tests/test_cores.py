@@ -5,12 +5,23 @@ import subprocess
 import sys
 import threading
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 
+from fedward.clinic import encoder
 from fedward.cores import cores, in_parallel
 from fedward.crypto.alignment import BlindList
 from fedward.errors import Refusal
+from fedward.inputs.visits.windows import read_windows
+from fedward.reports import own_model
+from fedward.samples import Samples
+from fedward.study.load import load_study
+from fedward.study.mapping import Mapping
+from fedward.training import block
+from fedward.training.encoders import FeatureEncoder
+from harness import ms_data
 
 
 @pytest.fixture(autouse=True)
@@ -47,3 +58,33 @@ def test_alignment_finds_the_same_patients_and_refuses_a_bad_point(monkeypatch):
         other.answer(offer[:-32] + bytes(32))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     assert label_site.offer() == offer
+
+
+def test_what_a_head_reads_stays_with_its_own_sample(tmp_path, monkeypatch):
+    monkeypatch.setattr(block, "_SCORING_BATCH", 7)
+    rows = np.random.default_rng(0).normal(size=(700, 4)).astype(np.float32)
+    samples = Samples(pd.DataFrame({"patient_id": np.arange(700).astype(str)}), rows, np.zeros(700, np.int8))
+    windows, found = read_windows(study := load_study("ms"), ms_data(tmp_path), Mapping()).samples, []
+    for count in "31":
+        monkeypatch.setenv("OMP_NUM_THREADS", count)
+        found.append([encoder._features(FeatureEncoder(4), samples), own_model._linear_inputs(study, windows)[0]])
+    assert all(map(np.array_equal, *found))
+
+
+def test_work_that_outlasts_its_process_ends_with_no_error():
+    script = """
+import itertools, os, threading, time
+from fedward.cores import in_parallel
+
+def attend():
+    try:
+        for _ in in_parallel(time.sleep, itertools.repeat(0.001), most=2):
+            begun.set()
+    except BaseException as error:
+        print(type(error).__name__, flush=True)
+
+begun = threading.Event()
+threading.Thread(target=attend).start()
+begun.wait()
+"""
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=60).stdout == b"SystemExit\n"

@@ -29,10 +29,15 @@ def in_parallel(work: Callable[[Item], Result], items: Iterable[Item], *, most: 
     if most <= 1 or (workers := min(most, cores())) == 1:
         yield from map(work, items)
         return
-    with _torch_threads(cores() // workers), ThreadPoolExecutor(workers) as pool:
+    with _pool(workers) as pool:
         ahead = deque[Future[Result]]()
         for item in items:
-            ahead.append(pool.submit(work, item))
+            try:
+                ahead.append(pool.submit(work, item))
+            except RuntimeError as error:
+                if "interpreter shutdown" not in str(error):
+                    raise
+                sys.exit()  # the process is ending, which is no error to tell the server
             if len(ahead) > 2 * workers:
                 yield ahead.popleft().result()
         while ahead:
@@ -40,14 +45,19 @@ def in_parallel(work: Callable[[Item], Result], items: Iterable[Item], *, most: 
 
 
 @contextmanager
-def _torch_threads(count: int) -> Iterator[None]:
-    """A thread that starts inside runs torch's operations on so many."""
-    if not (torch := sys.modules.get("torch")):
-        yield
-        return
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
+def _pool(workers: int) -> Iterator[ThreadPoolExecutor]:
+    """Its threads share the cores for torch's operations."""
+    torch, share = sys.modules.get("torch"), cores() // workers
+    own = torch.get_num_threads() if torch else 0
+
+    def take_share() -> None:
+        if torch:
+            torch.get_num_threads()  # a thread's first call of torch would undo an earlier setting
+            torch.set_num_threads(share)
+
     try:
-        yield
+        with ThreadPoolExecutor(workers, initializer=take_share) as pool:
+            yield pool
     finally:
-        torch.set_num_threads(before)
+        if torch:
+            torch.set_num_threads(own)  # new threads take the latest setting of any thread

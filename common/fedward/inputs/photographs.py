@@ -51,7 +51,7 @@ def decoding() -> Iterator[None]:
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
-    except (Unusable, ImportError):
+    except (Unusable, ImportError, MemoryError):
         raise
     except Exception:  # decoders raise many types on a damaged file
         raise Unusable("the photograph is damaged, or is not JPEG, PNG, TIFF or DICOM") from None

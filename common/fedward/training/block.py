@@ -96,8 +96,13 @@ class Block(nn.Module):
         )
 
     def each(self, work: Callable[["Block", Item], Result], items: Sequence[Item], what: str) -> Iterator[Result]:
-        """`work` on each item, on all of a CPU's cores. Each further thread gives it a copy of this network."""
+        """`work` on each item, on all of a CPU's cores. Each further thread gives it a copy of this network.
+
+        A network with hooks keeps to the caller's thread, since they expect their own layers and the items in order.
+        """
         most = min(len(items), _MOST_THREADS) if self.device().type == "cpu" else 1
+        if most > 1 and any(layer._forward_hooks or layer._forward_pre_hooks for layer in self.modules()):
+            most = 1
         caller, copy_for = get_ident(), cache(lambda _thread: deepcopy(self))
 
         def on_this_thread(item: Item) -> Result:
