@@ -59,8 +59,8 @@ class Hazard:
         return expit(logits[:, None] + self.offsets())
 
     def exposure(self, days: np.ndarray) -> np.ndarray:
-        """[samples, intervals]: the part of each interval that has passed."""
-        return ((days[:, None] - self.edges[:-1]) / np.diff(self.edges)).clip(0, 1)
+        """[samples, intervals]: the part of each interval that has passed. NumPy is quicker with it by columns."""
+        return ((days - self.edges[:-1, None]) / np.diff(self.edges)[:, None]).clip(0, 1).T
 
     def targets(self, follow_up: np.ndarray) -> np.ndarray:
         """[samples, 3]: the status by the last horizon, log H, and the competing risk among those with no event."""
@@ -74,7 +74,7 @@ class Hazard:
         if samples.follow_up is None:
             return log_expit(np.where(samples.label == 1, logits, -logits))
         status, offset, competing = self.targets(samples.follow_up).T
-        interval = np.searchsorted(self.edges[1:-1], samples.follow_up[:, 0])
+        interval = (samples.follow_up[:, 0] > self.edges[1:-1, None]).sum(axis=0)
         free, free_at_last, days = log_expit(-logits - offset), log_expit(-logits), np.diff(self.edges)[interval]
         event = 2 * free + logits + np.log(self.shares[interval] / days)
         other = free_at_last + np.log1p(-competing) + np.log((self.rates[interval] / days).clip(min=1e-300))
@@ -99,7 +99,7 @@ class Hazard:
         curvature = now * risk * (1 - risk) + later * last * (1 - last)
         curvature += np.where(status == CENSORED, ratio * (ratio - 1) * (risk - last) ** 2, 0)
 
-        ended = np.searchsorted(self.edges[1:], days)[:, None] == np.arange(self.intervals)
+        ended = ((days > self.edges[:-1, None]) & (days <= self.edges[1:, None])).T
         observed = [ended & (status == EVENT)[:, None]]
         expected = [((now * risk / np.exp(offset))[:, None] * passed + (later * last)[:, None]) * self.shares]
         if self.competes:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import minimize
+from scipy.optimize import Bounds, minimize
 from scipy.special import logit
 
 from fedward.samples import Samples
@@ -46,7 +46,12 @@ def fit(
     start = np.concatenate([np.broadcast_to(toward, count), [logit(study.event_rate)], np.zeros(rates)])
     penalties = np.concatenate([np.broadcast_to(penalty, count), [_INTERCEPT_PENALTY], [_BASELINE_PENALTY] * rates])
 
-    def loss(values: np.ndarray) -> tuple[float, np.ndarray]:
+    # The search is in units of about a standard error, where it needs a third of the steps.
+    squares = np.append(np.square(design).sum(axis=0), np.full(rates, len(x) / max(rates, 1)))
+    unit = (penalties + study.event_rate * (1 - study.event_rate) * squares).clip(min=1e-12) ** -0.5
+
+    def loss(steps: np.ndarray) -> tuple[float, np.ndarray]:
+        values = steps * unit
         hazard, logits = Hazard(study, values[count + 1 :]), design @ values[: count + 1] + offset
         found, likelihood = hazard.derivatives(logits, samples), hazard.log_likelihood(logits, samples)
         score, by_rate = found.score, (found.observed - found.expected).sum(axis=0)
@@ -55,8 +60,11 @@ def fit(
             score, likelihood = score * (1 - flip_rate / seen), np.log(seen)
         by_rate[: hazard.intervals] -= hazard.shares * by_rate[: hazard.intervals].sum()  # the shares sum to 1
         pull = penalties * (values - start)
-        return pull @ (values - start) / 2 - likelihood.sum(), pull - np.append(design.T @ score, by_rate)
+        return pull @ (values - start) / 2 - likelihood.sum(), unit * (pull - np.append(design.T @ score, by_rate))
 
-    bounds = [(0 if nonnegative else None, None)] * count + [(None, None)] + [(-_LARGEST_RATE, _LARGEST_RATE)] * rates
-    values = minimize(loss, start, jac=True, method="L-BFGS-B", bounds=bounds).x
+    most = np.append(np.full(count + 1, np.inf), np.full(rates, _LARGEST_RATE))
+    least = np.where(nonnegative & (np.arange(len(most)) < count), 0, -most)
+    values = (
+        unit * minimize(loss, start / unit, jac=True, method="L-BFGS-B", bounds=Bounds(least / unit, most / unit)).x
+    )
     return Fit(values[:count], float(values[count]), values[count + 1 :])
