@@ -51,11 +51,13 @@ def _by_visit(block: Block, study: Cohort, inputs: Inputs) -> tuple[np.ndarray, 
     samples = inputs.samples
     assert samples.window is not None
     widths = [len(feature.inputs(name)) for name, feature in study.features.items()]
-    shares = np.zeros((*samples.window.shape, len(widths)), np.float32)
-    for start in range(0, len(samples), _BATCH):
-        rows = slice(start, start + _BATCH)
-        found = _integrate(block.eval(), block.tensor(samples.inputs(rows)))
-        shares[rows] = np.add.reduceat(found, np.cumsum(widths) - widths, axis=2)
+
+    def of_batch(network: Block, start: int) -> np.ndarray:
+        found = _integrate(network, network.tensor(samples.inputs(slice(start, start + _BATCH))))
+        return np.add.reduceat(found, np.cumsum(widths) - widths, axis=2)
+
+    nothing = np.zeros((0, samples.window.shape[1], len(widths)), np.float32)
+    shares = np.concatenate([nothing, *block.eval().each(of_batch, range(0, len(samples), _BATCH), "Explaining")])
     baseline = block.logits(replace(samples, rows=np.zeros_like(samples.rows)))
     sample, place = np.nonzero(samples.window >= 0)
     missed = block.logits(samples) - baseline - shares.sum(axis=(1, 2), dtype=float)
