@@ -7,6 +7,7 @@ import pandas as pd
 
 from fedward.clinic.fusion import rows_of
 from fedward.crypto import sums
+from fedward.data.codes import is_in
 from fedward.data.table import write_csv
 from fedward.errors import Refusal
 from fedward.files import read_record, write_atomic
@@ -70,7 +71,7 @@ def fuse(run: SiteRun, request: Request, _: Gate) -> None:
     if CLINIC_EVIDENCE in sent:
         shared = shared_patients(run, request)
         held = shared[shared["site"] == run.identity.name]
-        own = [wanted["patient_id"].isin(held.loc[held["block"] == name, "patient_id"]) for name in study.modalities]
+        own = [is_in(wanted["patient_id"], held.loc[held["block"] == name, "patient_id"]) for name in study.modalities]
         refitted = decode(sent[CLINIC_EVIDENCE][..., 0].astype(np.uint8))
         both = with_evidence(wanted, rows_of(refitted, rows, np.column_stack(own)), {})
     if request.screening:

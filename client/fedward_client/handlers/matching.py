@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pandas as pd
 
+from fedward.data.codes import is_in
 from fedward.data.table import write_csv
 from fedward.errors import Refusal
 from fedward.files import write_atomic
@@ -48,8 +49,8 @@ class Match(NamedTuple):
 
 def keys_differ(wanted: pd.DataFrame, held: pd.DataFrame) -> bool:
     """As when one site writes R and L, and the other OD and OS."""
-    own = held.loc[held["patient_id"].isin(wanted["patient_id"]) & (held["sample"] != ""), "sample"]
-    foreign = min(np.sum(~own.isin(wanted["sample"])), np.sum(~wanted["sample"].isin(held["sample"])))
+    own = held.loc[is_in(held["patient_id"], wanted["patient_id"]) & (held["sample"] != ""), "sample"]
+    foreign = min(np.sum(~is_in(own, wanted["sample"])), np.sum(~is_in(wanted["sample"], held["sample"])))
     return bool(foreign and foreign >= _FOREIGN * len(wanted))
 
 
@@ -102,7 +103,7 @@ def write_gaps(
     if model.study.alignment.match_on:
         absent += ", or the match keys do not link them"
     for name, codes, silent in zip(model.study.modalities, sent.T, unanswered.T, strict=True):
-        held = wanted["patient_id"].isin(shared.loc[shared["block"] == name, "patient_id"])
+        held = is_in(wanted["patient_id"], shared.loc[shared["block"] == name, "patient_id"])
         reasons = {
             "a site that may have it refused, or did not answer by the deadline": silent,
             absent: ~held,

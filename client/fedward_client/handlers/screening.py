@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from google.protobuf.message import DecodeError
 
+from fedward.data.codes import is_in
 from fedward.study.schema import LABELS
 from fedward_client.gate import Gate
 from fedward_client.run import SiteRun
@@ -39,5 +40,5 @@ def unanswered(
     for column, name in enumerate(modalities):
         if sites := [end.site for end in absent if end.block == name]:
             answered = shared[(shared["block"] == name) & ~shared["site"].isin(sites)]
-            found[:, column] = ~wanted["patient_id"].isin(answered["patient_id"])
+            found[:, column] = ~is_in(wanted["patient_id"], answered["patient_id"])
     return found

@@ -83,9 +83,14 @@ def loose_ids(ids: pd.Series) -> pd.Series:
     return spaced.str.replace(r"(^|\D) ", r"\1", regex=True).str.replace(r" (\D|$)", r"\1", regex=True)
 
 
+def is_in(given: pd.Series, known: pd.Series) -> pd.Series:
+    """`given.isin(known)`, for many ids. With text, pandas goes through `known` in Python."""
+    return given.astype(object).isin(known.astype(object))
+
+
 def near_misses(given: pd.Series, known: pd.Series) -> pd.Series:
     """For each of `given` that is not `known`, but differs from one only in how it is written, that one."""
-    strangers = given[~given.isin(known)]
+    strangers = given[~is_in(given, known)]
     if strangers.empty:
         return strangers
     known = known.drop_duplicates()

@@ -8,6 +8,7 @@ from pathlib import Path
 import pandas as pd
 
 from fedward.crypto.alignment import in_turn
+from fedward.data.codes import is_in
 from fedward.data.findings import Findings, some
 from fedward.data.table import read_table
 from fedward.errors import FedwardError
@@ -118,7 +119,7 @@ def with_queued_keys(
     if len((given := of_table(alignment, table)).columns) > 1:
         given = given[(given.drop(columns=ID) != "").any(axis=1)]
         rest = known[[ID, *known.columns.difference(given.columns)]]
-        known = pd.concat([known[~known[ID].isin(given[ID])], given.merge(rest, on=ID, how="left").fillna("")])
+        known = pd.concat([known[~is_in(known[ID], given[ID])], given.merge(rest, on=ID, how="left").fillna("")])
     keys = zip(alignment.match_on, match_keys(alignment, known), strict=True)
     columns = pd.DataFrame({_column(key): queue[ID].map(values).astype("str") for key, values in keys})
     return queue.join(columns), [

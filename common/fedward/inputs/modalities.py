@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from fedward.data.codes import is_in
 from fedward.data.findings import Findings
 from fedward.data.origins import Origin
 from fedward.data.source import Source
@@ -74,7 +75,7 @@ class ModalityData:
         label_date = pd.to_datetime(pairs["date_label"])
         late = pairs["date"] > label_date
         undated = pairs["date"].isna() & label_date.notna() & ("date" in self.reader.table)
-        unmatched = inputs["patient_id"].isin(wanted["patient_id"]) & ~inputs["row"].isin(pairs["row"])
+        unmatched = is_in(inputs["patient_id"], wanted["patient_id"]) & ~inputs["row"].isin(pairs["row"])
         dropped = {
             "the patient is wanted, but not under this sample key": unmatched.sum(),
             "the input is dated after its label": pairs["row"][late].nunique(),

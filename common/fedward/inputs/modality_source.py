@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from fedward.data.codes import loose_ids
+from fedward.data.codes import is_in, loose_ids
 from fedward.data.findings import Problems, some
 from fedward.data.headers import fold
 from fedward.data.origins import Origin
@@ -74,18 +74,18 @@ class ModalitySource(Source):
             known = self.header(other, [PATIENT], self.known[other]).part(self.keys).load()
             ids = known.ids(PATIENT)
             table.compare(PATIENT, keys[PATIENT], ids, f"an id in {known.file}")
-            if len(ids) and len(keys) and not keys[PATIENT].isin(ids).any():
+            if len(ids) and len(keys) and not is_in(keys[PATIENT], ids).any():
                 table.note(f"none of its ids, such as {some(keys[PATIENT][:1], 1)}, is in {known.file}.")
             if (key := self.sample_key) and key in table and key in known:
                 theirs, own = known.text(key), keys["sample"]
                 table.compare(key, own, theirs, f"one in {known.file}")
-                shared = own[keys[PATIENT].isin(ids)]
-                if len(shared) and not shared.isin(theirs).any() and min(own.nunique(), theirs.nunique()) > 1:
+                shared = own[is_in(keys[PATIENT], ids)]
+                if len(shared) and not is_in(shared, theirs).any() and min(own.nunique(), theirs.nunique()) > 1:
                     table.problems.add(
                         f"{table.source} writes {key} as {some(own.unique())}, and {known.file} as "
                         f"{some(theirs.unique())}. Say which is which under `tables.{name}.codes.{key}` in the mapping."
                     )
-                elif len(strange := shared[~shared.isin(theirs)]):
+                elif len(strange := shared[~is_in(shared, theirs)]):
                     table.note(
                         f"{len(strange):,} row(s) have a {key} that {known.file} never has: {some(strange.unique())}."
                     )

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit, log_expit
 
+from fedward.data.codes import is_in
 from fedward.files import write_atomic
 from fedward.reports import leakage, own_model
 from fedward.reports.exact import Results, View, show
@@ -124,7 +125,7 @@ def _standing(site: str, counts: Figures, test: Figures, loss: float | None, con
 def _partners(model: Model, test: Samples, shared: pd.DataFrame) -> Iterator[Figures]:
     """How the model does on each site's evidence alone, on the test patients that the site holds."""
     for (site, block), own in shared.groupby(["site", "block"]):
-        held = test.keys["patient_id"].isin(own["patient_id"]).to_numpy()
+        held = is_in(test.keys["patient_id"], own["patient_id"]).to_numpy()
         part = show(View((block,)), list(model.blocks)[:-1], test.take(held))
         if len(part):
             tested = _tested(model.study, part, logits := _logits(model, part))

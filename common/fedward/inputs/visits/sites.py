@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from fedward.data.codes import is_in
 from fedward.data.findings import Problems
 from fedward.data.table import Table
 from fedward.files import write_atomic
@@ -28,7 +29,7 @@ def first_values(table: Table, column: str, day: np.ndarray | int = 0) -> dict[s
     table.require([column])
     ids, value = table.ids(PATIENT), table.text(column)
     stated = pd.DataFrame({"id": ids, "day": day, "value": value})[value != ""].sort_values(["day", "value"])
-    unstated = (~ids.isin(stated["id"]) & ~ids.duplicated()).to_numpy()
+    unstated = (~is_in(ids, stated["id"]) & ~ids.duplicated()).to_numpy()
     table.flag(unstated, column, "and no other row gives this patient's value")
     table.problems.raise_any()
     return stated.groupby("id")["value"].first().to_dict()
