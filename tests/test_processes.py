@@ -99,6 +99,15 @@ def test_forked_jobs_draw_their_own_numbers_and_end_with_the_first_or_with_the_f
         assert not alive(orphan)
 
 
+def test_a_fork_server_that_is_stopped_as_it_forks_ends(tmp_path, monkeypatch):
+    hook = "import os, signal; os.register_at_fork(after_in_parent=lambda: signal.raise_signal(signal.SIGTERM))"
+    (tmp_path / "interrupt.py").write_text(hook)
+    (tmp_path / "nothing.py").touch()
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    with closing(ForkServer(["interrupt"])) as forks, pytest.raises(FedwardError, match="were stopped"):
+        forks.run([Job("nothing", [])])
+
+
 @pytest.mark.parametrize("program", ["fedward-server", "fedward-client", "fedward"])
 def test_two_processes_cannot_share_a_folder(program, tmp_path):
     network = Network.ms(tmp_path, sites=1, patients=30)

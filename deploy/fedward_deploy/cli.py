@@ -176,9 +176,6 @@ def simulate(
     ] = None,
 ) -> None:
     """Partition your data among simulated sites, and do a task across real processes on this machine."""
-    from fedward_deploy import processes
-
-    processes.begin_imports()
     from fedward_deploy import api
 
     chosen = _study(study, overrides)

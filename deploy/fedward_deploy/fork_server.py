@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import NamedTuple, Self, cast
+from typing import NamedTuple, cast
 
 from fedward.commands import exit_with_input
 from fedward.errors import FedwardError
@@ -57,17 +57,11 @@ class ForkServer:
                 start_new_session=True,
             )
 
-    def load(self, modules: Sequence[str]) -> Self:
-        """Import these too, before the next job."""
-        with suppress(OSError):  # `run` says that it has stopped
-            self._orders.send((Path.cwd(), modules, ()))
-        return self
-
     def run(self, jobs: Sequence[Job]) -> tuple[Job, int]:
         """Run jobs side by side until one ends, and stop the rest. Returns that one, and its exit status."""
         try:
             with suppress(OSError, EOFError):
-                self._orders.send((Path.cwd(), (), jobs))
+                self._orders.send((Path.cwd(), jobs))
                 return cast(tuple[Job, int], self._orders.recv())
             raise FedwardError("The simulation's processes were stopped. The same command carries on.")
         except BaseException:
@@ -80,21 +74,14 @@ class ForkServer:
             self._process.wait()
 
 
-def _load(modules: Sequence[str]) -> None:
+def _serve(orders: Connection, modules: Sequence[str]) -> None:
     with loading():
         for module in modules:
             with suppress(Exception):
                 importlib.import_module(module)
-
-
-def _serve(orders: Connection, modules: Sequence[str]) -> None:
-    _load(modules)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    signal.signal(signal.SIGTERM, _stop)
     while True:
-        folder, modules, jobs = orders.recv()
-        if not jobs:
-            _load(modules)
-            continue
+        folder, jobs = orders.recv()
         os.chdir(folder)
         children = [multiprocessing.get_context("fork").Process(target=_run, args=[orders, job]) for job in jobs]
         try:
@@ -104,11 +91,21 @@ def _serve(orders: Connection, modules: Sequence[str]) -> None:
             index = [child.sentinel in ended for child in children].index(True)
             children[index].join()
         finally:
-            for left in multiprocessing.active_children():
-                left.kill()
-            for left in multiprocessing.active_children():
-                left.join()
+            _end_children()
         orders.send((jobs[index], children[index].exitcode))
+
+
+def _end_children() -> None:
+    for left in multiprocessing.active_children():
+        left.kill()
+    for left in multiprocessing.active_children():
+        left.join()
+
+
+def _stop(*_: object) -> None:
+    """It raises nothing, since Python ignores an exception that comes while the hooks of a fork run."""
+    _end_children()
+    os._exit(0)
 
 
 def _run(orders: Connection, job: Job) -> None:
@@ -131,6 +128,6 @@ def _run(orders: Connection, job: Job) -> None:
 
 if __name__ == "__main__":
     exit_with_input()
-    with suppress(SystemExit, EOFError, ConnectionError):
+    with suppress(EOFError, ConnectionError):
         _serve(Connection(int(sys.argv[1])), sys.argv[2:])
     os._exit(0)  # unloading torch takes most of a second

@@ -1,19 +1,14 @@
 """A simulation's processes: the real executables, and the steps around them that need torch."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING
 
 from fedward.cores import cores
 from fedward.errors import FedwardError
+from fedward.study.schema import Study
 from fedward_deploy.fork_server import ForkServer, Job
-
-if TYPE_CHECKING:  # `begin_imports` comes before any large library
-    from fedward.study.schema import Study
 
 _MODULES = (
     "fedward_client.service",
@@ -22,10 +17,6 @@ _MODULES = (
     "fedward_server.cli",
     "fedward.reports.local",
     "matplotlib.backends.backend_svg",
-    "fedward.diseases.ms.outcomes.progression",
-    "fedward.outcomes.label",
-    "grpc._channel",
-    "torch.nested._internal.nested_tensor",
     "pyarrow.dataset",
     "pyarrow.pandas_compat",
     "pyarrow.parquet",
@@ -33,17 +24,11 @@ _MODULES = (
 # What the sites of a modality with a pretrained backbone import besides.
 _BACKBONE_MODULES = {"text": ("nltk.sentiment.util",), "image": ("timm", "cv2")}
 _CHORES = "fedward_deploy.chores"
-_begun: list[ForkServer] = []
-
-
-def begin_imports() -> None:
-    """A small run spends half its time waiting for these, so a command begins them before its own."""
-    _begun.append(ForkServer(_MODULES))
 
 
 def start(study: Study) -> ForkServer:
     """A fork server with all that the study's processes import."""
-    return (_begun.pop() if _begun else ForkServer(_MODULES)).load(_backbone_modules(study))
+    return ForkServer([*_MODULES, *_backbone_modules(study)])
 
 
 def fetch(forks: ForkServer, study: Study) -> None:
