@@ -191,6 +191,18 @@ def test_proxiwganp_fills_the_minority_ratio_and_tau_keeps_it_near_real_windows(
     assert distance["1"] < distance["null"]
 
 
+def test_proxiwganp_does_not_collapse_onto_one_real_event():
+    rows = np.random.default_rng(0).normal(0, 1.3, (100, 19)).astype(np.float32)
+    each = np.arange(100, dtype=np.int32)
+    real = Samples(pd.DataFrame({"patient_id": each.astype(str)}), rows, np.int8(each < 16), each[:, None])
+    network = ["model.width=32", "model.layers=1", "model.heads=2", "model.feed_forward=32"]
+    fast = ["augmentation.epochs=100", "augmentation.critic_steps=2", "augmentation.learning_rate=0.002"]
+    study = load_study("ms-paper", [*network, *fast])
+    torch.manual_seed(1)
+    found = closeness(real.inputs()[:16], proxiwganp.augmented(real, study.augmentation, study.model).inputs()[100:])
+    assert found["covered"] >= 3 and found["synthetic_to_real"]["median"] > 2
+
+
 def test_synthetic_samples_have_a_real_events_follow_up(windows):
     study = load_study("ms-paper", SMALL_PAPER)
     timed = replace(windows, follow_up=np.float32([np.arange(60), windows.label]).T)

@@ -296,6 +296,7 @@ def test_closeness_tells_copies_lookalikes_and_strangers_apart(exact, tmp_path):
     assert fresh["synthetic_to_real"]["median"] == pytest.approx(fresh["real_to_real"]["median"], rel=0.15)
     assert abs(fresh["classifier_auroc"] - 0.5) < 0.12
     assert shifted["classifier_auroc"] > 0.99
+    assert (copies["covered"], closeness(real, real[0] + alike / 100)["covered"]) == (50, 1)
     assert "note" in closeness(real, alike[:2])
     local.write_site_report(tmp_path, Model.load(exact[1]), "north", {}, summary(exact[1]), closeness=fresh)
     assert f"real ones with AUROC {fresh['classifier_auroc']:.3f}" in (tmp_path / "report.html").read_text()

@@ -16,6 +16,7 @@ def closeness(real: np.ndarray, synthetic: np.ndarray) -> dict[str, Any]:
 
     A patient's windows overlap, so folds are runs of neighbouring windows: a shuffle would let the classifier
     recognise the patients that it has seen. An AUROC near 0.5 means that it cannot tell the two kinds apart.
+    `covered` counts the real windows that are the nearest to some synthetic one.
     """
     found: dict[str, Any] = {"real": len(real), "synthetic": len(synthetic)}
     if min(len(real), len(synthetic)) < _FOLDS:
@@ -27,10 +28,9 @@ def closeness(real: np.ndarray, synthetic: np.ndarray) -> dict[str, Any]:
         return found | {"note": "some synthetic windows are not finite"}
     nearest = NearestNeighbors().fit(real)
     real, synthetic = (part[:: -(-len(part) // _MOST)] for part in (real, synthetic))
-    distances = {
-        "synthetic_to_real": nearest.kneighbors(synthetic, 1)[0][:, 0],
-        "real_to_real": nearest.kneighbors(real, 2)[0][:, 1],
-    }
+    to_real, neighbour = nearest.kneighbors(synthetic, 1)
+    found["covered"] = len(np.unique(neighbour))
+    distances = {"synthetic_to_real": to_real[:, 0], "real_to_real": nearest.kneighbors(real, 2)[0][:, 1]}
     for name, distance in distances.items():
         found[name] = dict(zip(("least", "low", "median"), np.quantile(distance, [0, 0.05, 0.5]).tolist(), strict=True))
     forest = RandomForestClassifier(30, max_depth=8, random_state=0)

@@ -20,6 +20,9 @@ from fedward.training.packing import Packed
 
 # The places in a row of attention scores: one vector register of floats.
 _SHELF = 16
+# The paper gives no weight for the proximity term. Its pull must stay below the critic's, whose slope is 1: a new
+# generator's windows are all nearest to the same real one, and a stronger pull makes them all copies of that.
+_PROXIMITY_WEIGHT = 0.03
 
 
 class Layout:
@@ -110,7 +113,7 @@ class ProxiWGANP:
 
     def generator_loss(self, rows: Tensor, made: Tensor) -> Tensor:
         true = self._batch(rows)
-        return (self.proximity(made, true.y) - self._score(made, true)).mean()
+        return (_PROXIMITY_WEIGHT * self.proximity(made, true.y) - self._score(made, true)).mean()
 
     def proximity(self, made: Tensor, y: Tensor) -> Tensor:
         """The squared distance to the nearest real window of the same class, where that distance is above tau."""
