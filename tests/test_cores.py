@@ -49,6 +49,12 @@ def test_items_are_worked_on_together_and_come_back_in_order():
     assert list(found) == [(item, 1) for item in range(1, 60)] and torch.get_num_threads() == before
 
 
+@pytest.mark.parametrize("most", [1, 3])
+def test_work_that_runs_out_of_an_iterator_fails_and_drops_no_items(most):
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        list(in_parallel(lambda _: next(iter([])), range(5), most=most))
+
+
 def test_alignment_finds_the_same_patients_and_refuses_a_bad_point(monkeypatch):
     ids = [f"P{number}" for number in range(600)]
     label_site, other = BlindList.of(ids[:400], 500), BlindList.of(ids[200:], 500)

@@ -27,7 +27,8 @@ def cores() -> int:
 def in_parallel(work: Callable[[Item], Result], items: Iterable[Item], *, most: int) -> Iterator[Result]:
     """`map`, on a thread a core and at `most` so many. The caller's thread reads `items`, only just ahead."""
     if most <= 1 or (workers := min(most, cores())) == 1:
-        yield from map(work, items)
+        for item in items:  # `map` would take a StopIteration from `work` for the end of the items
+            yield work(item)
         return
     with _pool(workers) as pool:
         ahead = deque[Future[Result]]()

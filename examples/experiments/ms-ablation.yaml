@@ -13,7 +13,6 @@ arms:
   no Transformer: {set: {model.streams: lstm}}
   no LSTM: {set: {model.streams: transformer}}
   no PGD: {set: {training.pgd.steps: 0}}
-  no noise: {set: {privacy.epsilon: null}}
   logistic regression: {baseline: logistic_regression}
   XGBoost: {baseline: xgboost}
 reduced:

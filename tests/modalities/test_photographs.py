@@ -229,6 +229,12 @@ def test_a_small_file_of_too_many_pixels_is_refused(side):
         decode(buffer.getvalue(), 224)
 
 
+def test_a_picture_of_one_very_long_row_is_refused():
+    Image.new("1", (70_000, 1)).save(buffer := io.BytesIO(), "PNG")
+    with pytest.raises(Unusable, match="65,535 pixels a side"):
+        decode(buffer.getvalue(), 224)
+
+
 def test_dicom_that_could_unpack_without_bound_is_refused(monkeypatch):
     with pytest.raises(Unusable, match="megapixels"):
         decode(dicom(GREY, "MONOCHROME2", 8, Rows=60000, Columns=60000), 224)

@@ -13,6 +13,8 @@ from fedward.inputs.shades import eight_bit, fits, untagged, within
 from fedward.study.pictures import Pictures
 
 MAX_PIXELS = 64_000_000
+# Pillow raises MemoryError for a very long row, whatever memory is free.
+MAX_SIDE = 65_535
 _FORMATS = ("JPEG", "PNG", "TIFF")
 _TOO_MANY_PIXELS = f"the photograph is above the limit of {MAX_PIXELS // 10**6} megapixels"
 _PNG_DEPTH = 24  # the place of the bit depth in the file
@@ -108,3 +110,5 @@ def central_square(picture: Image.Image, size: int) -> np.ndarray:
 def _check_size(width: int, height: int) -> None:
     if width * height > MAX_PIXELS:
         raise Unusable(_TOO_MANY_PIXELS)
+    if max(width, height) > MAX_SIDE:
+        raise Unusable(f"the photograph is above the limit of {MAX_SIDE:,} pixels a side")
