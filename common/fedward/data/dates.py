@@ -76,7 +76,7 @@ def half_converted(text: np.ndarray, dates: np.ndarray) -> bool:
 
 
 def is_placeholder(values: pd.Series, dates: np.ndarray) -> np.ndarray:
-    found, unread = np.isin(dates, _PLACEHOLDERS), np.isnat(dates)
+    found, unread = np.isin(dates, _PLACEHOLDERS), np.isnat(dates) & (values != "").to_numpy(bool)
     if not unread.any():
         return found
     for order in ("dmy", "mdy"):
@@ -88,9 +88,9 @@ def is_placeholder(values: pd.Series, dates: np.ndarray) -> np.ndarray:
 def parse_dates(values: pd.Series, order: DateOrder | None, *, long_ago: bool = False) -> np.ndarray:
     """datetime64[D], NaT where a value is not a date. A date `long_ago`, such as a birth, may lack its day or month."""
     codes, distinct = pd.factorize(_parts(values))
-    dates = np.full(len(distinct), NO_DATE)
+    dates, written = np.full(len(distinct), NO_DATE), distinct != ""
     for shape, layouts in (_PLAIN | _ORDERED.get(order or "", {})).items():
-        for layout in layouts if np.isnat(dates).any() else ():
+        for layout in layouts if np.isnat(dates[written]).any() else ():
             if (chosen := distinct.str.fullmatch(shape) & np.isnat(dates)).any():
                 dates[chosen] = _parse(distinct[chosen], layout, long_ago)
     for shape, (layout, days) in _PARTIAL.items() if long_ago else ():
