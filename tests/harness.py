@@ -2,7 +2,6 @@
 
 import json
 import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -46,17 +45,6 @@ fusion: {training: {rounds: 2}}
 
 def command(program, *arguments):
     return [str(Path(sys.executable).with_name(program)), *map(str, arguments)]
-
-
-def cli(program, *arguments, ok=True, typed=""):
-    """Run an executable. It must succeed or fail as expected, and never with a traceback."""
-    done = subprocess.run(
-        command(program, *arguments), input=typed, capture_output=True, text=True, env=ENVIRONMENT, timeout=600
-    )
-    output = done.stdout + done.stderr
-    assert (done.returncode == 0) == ok, output
-    assert "Traceback" not in output and "nanobind: leaked" not in output, output
-    return output
 
 
 def ms_data(folder, patients=90):

@@ -9,8 +9,9 @@ import pandas as pd
 import pytest
 from sklearn import metrics
 
+from executables import cli, installed
 from fedward_deploy.simulate import free_port
-from harness import ENVIRONMENT, SMALL_MS, cli, command, summary, table_data
+from harness import ENVIRONMENT, SMALL_MS, command, summary, table_data
 
 SMALL = [part for setting in SMALL_MS for part in ("--set", setting)]
 
@@ -31,7 +32,7 @@ def clients(folders):
 def ms(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ms")
     cli("fedward", "synth", "ms", "--out", folder / "visits.csv", "--patients", 200)
-    printed = cli(
+    printed = installed(
         "fedward", "simulate", "ms", "--data", folder / "visits.csv", "--out", folder / "out", "--sites", 3, *SMALL
     )
     return folder / "visits.csv", folder / "out", printed
@@ -65,7 +66,7 @@ def test_a_finished_simulation_is_never_overwritten(ms):
 
 def test_predict_check_and_evaluate_agree_with_scikit_learn(ms, tmp_path):
     data, out, _ = ms
-    cli("fedward", "predict", out / "model", "--data", data, "--out", tmp_path / "risks.csv")
+    installed("fedward", "predict", out / "model", "--data", data, "--out", tmp_path / "risks.csv")
     cli("fedward", "check", "ms", "--data", data, "--labels-out", tmp_path / "labels.csv")
     cli("fedward", "evaluate", out / "model", "--data", data, "--out", tmp_path / "report")
     risks, visits = pd.read_csv(tmp_path / "risks.csv"), pd.read_csv(data).sort_values("visit_date")
@@ -106,7 +107,7 @@ def test_sites_enrol_by_hand_and_by_default_give_no_exact_results(ms, tmp_path):
         assert not list(site.glob("studies/*/approval.json"))
         assert enrolled.split()[1] in cli(*joining, typed="y\n\n")
     with clients(sites):
-        cli("fedward-server", "run", "--dir", server, "ms", "--rounds", 3)
+        installed("fedward-server", "run", "--dir", server, "ms", "--rounds", 3)
     (results,) = server.glob("runs/ms/*")
     assert (summary(results)["rounds_completed"], summary(results)["test"]["exact"]) == (3, False)
     assert "cohort" not in summary(results)

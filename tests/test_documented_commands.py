@@ -4,13 +4,10 @@ A `fedward` command runs as it is written, with options added that shrink it. A 
 before it, so the walks below hold them, and each documented one must be there with all its options.
 """
 
-import multiprocessing
-import os
 import re
 import shlex
 import shutil
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,17 +15,16 @@ import pandas as pd
 import pytest
 import yaml
 
+import executables
 from faults import forked
 from fedward.diseases.glaucoma import synth as glaucoma
 from fedward.diseases.ms import synth as ms
 from fedward.study.load import load_study
-from fedward_deploy import fork_server, processes
 from fedward_deploy.api import load_model
 from fedward_deploy.simulate import free_port
 from harness import SMALL_MS, summary
 
 ROOT = Path(__file__).parents[1]
-PACKAGES = {"fedward": "fedward_deploy", "fedward-server": "fedward_server", "fedward-client": "fedward_client"}
 COMMAND = r"fedward(?:-server|-client)? +[a-z].*"
 PLACEHOLDERS = {"STUDY": "ms", "MODEL_DIR": "runs/ms/model", "PATH": "visits.csv", "DIR": "out"}
 PLACEHOLDERS |= {"/data/visits.csv": "visits.csv", "other-hospital.csv": "visits.csv"}
@@ -153,33 +149,6 @@ def smaller(name, study):
     return {"synth": ["--patients", "5", "--out", "made"], "experiment": ["--reduced"], "join": ["--yes"]}.get(name, [])
 
 
-class ForkServer(fork_server.ForkServer):
-    """A simulation's fork server, itself forked, since a new interpreter takes seconds to import torch."""
-
-    def __init__(self, modules):
-        self._orders, theirs = multiprocessing.Pipe()
-        tether, self._tether = os.pipe()
-        if not os.fork():
-            try:
-                os.dup2(tether, 0)
-                self.close()
-                fork_server.exit_with_input()
-                fork_server._serve(theirs, modules)
-            finally:
-                os._exit(0)
-        theirs.close()
-
-    def close(self):
-        if not self._orders.closed:
-            self._orders.close()
-            os.close(self._tether)
-
-
-def enter(folder):
-    os.chdir(folder)
-    processes.ForkServer = ForkServer
-
-
 class Shell:
     """Runs commands in one folder. Each must succeed, with no traceback."""
 
@@ -193,7 +162,7 @@ class Shell:
         self.started += 1
         log = self.folder / f"{self.started}-{name}.log"
         arguments = [name, *rest, *smaller(name, study)]
-        process = forked.start(PACKAGES[program], arguments, log, before=partial(enter, self.folder))
+        process = executables.start(program, arguments, log, self.folder)
         self.stack.callback(forked.kill, process)
         return command, process, log
 

@@ -6,10 +6,11 @@ import pytest
 from scipy import stats
 from sklearn.metrics import roc_auc_score
 
+from executables import cli
 from fedward.errors import FedwardError
 from fedward.papers import comparisons
 from fedward.papers.experiment import Experiment
-from harness import cli, table_data
+from harness import table_data
 
 SHIPPED = sorted((Path(__file__).parents[1] / "examples" / "experiments").glob("*.yaml"))
 SMALL = """

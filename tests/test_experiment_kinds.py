@@ -8,12 +8,12 @@ import pytest
 from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
+from executables import cli
 from fedward.errors import FedwardError
 from fedward.papers import baselines, comparisons
 from fedward.papers.experiment import Experiment
 from fedward.study.load import parse_study
 from fedward.study.mapping import Mapping
-from harness import cli
 
 HORIZON = 1000
 ENDPOINT = {"time": "days", "status": "status", "horizon": HORIZON}

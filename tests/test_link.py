@@ -16,6 +16,7 @@ from flwr.common.serde import message_to_proto
 from flwr.proto import fleet_pb2, fleet_pb2_grpc, heartbeat_pb2
 from flwr.serverapp import Grid
 
+from executables import cli
 from faults import books
 from fedward.crypto import certificates
 from fedward.enrolment.kit import SiteRequest, split_address
@@ -25,7 +26,7 @@ from fedward_client.service import Responder
 from fedward_proto import link
 from fedward_server.federation import nodes
 from fedward_server.runs import run_study
-from harness import ENVIRONMENT, Network, cli
+from harness import ENVIRONMENT, Network
 
 PROTOCOL = link.call_metadata()
 COPY = [("fedward-protocol", link.PROTOCOL), ("fedward-process", "another")]

@@ -11,11 +11,12 @@ from pathlib import Path
 import psutil
 import pytest
 
+from executables import cli
 from fedward.errors import FedwardError
 from fedward.files import exclusive
 from fedward_deploy.fork_server import ForkServer, Job
 from fedward_server.audit import AuditLog
-from harness import ENVIRONMENT, SMALL_MS, Network, cli, command, ms_data, summary
+from harness import ENVIRONMENT, SMALL_MS, Network, command, ms_data, summary
 
 ROUNDS = 30
 

@@ -1,6 +1,7 @@
 """The real executables as real processes, forked from one that has already imported torch, so a start is cheap."""
 
 import ctypes
+import gc
 import importlib
 import multiprocessing
 import os
@@ -10,17 +11,17 @@ import threading
 _CLONE_NEWNET = 0x40000000
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    [
-        "fedward_client.cli",
-        "fedward_client.service",
-        "fedward_server.cli",
-        "fedward_server.runs",
-        "fedward.reports.metrics",
-        "fedward.reports.report",
-        "torch._dynamo",
-    ]
-)
+_preloaded = []
+
+
+def preload(*modules):
+    """Name more modules for the warm process to import. It starts with the first child."""
+    _preloaded.extend(modules)
+    CONTEXT.set_forkserver_preload(_preloaded)
+
+
+preload("fedward_client.cli", "fedward_client.service", "fedward_server.cli", "fedward_server.runs")
+preload("fedward.reports.metrics", "fedward.reports.report", "torch._dynamo")
 
 
 def start(package, arguments, log, *, namespace=None, before=None):
@@ -36,6 +37,7 @@ def kill(process):
 
 
 def _main(package, arguments, log, namespace, before):
+    gc.freeze()  # or each collection walks, and so copies, all that the warm process imported
     with log.open("ab") as output:
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)

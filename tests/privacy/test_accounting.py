@@ -19,7 +19,8 @@ from harness import Network, summary
 def independent(history, delta=1e-5):
     accountant = dp.pld.PLDAccountant(value_discretization_interval=2e-4)
     for multiplier, rate, steps in history:
-        accountant.compose(dp.PoissonSampledDpEvent(rate, dp.GaussianDpEvent(multiplier)), steps)
+        event = dp.GaussianDpEvent(multiplier)
+        accountant.compose(event if rate == 1 else dp.PoissonSampledDpEvent(rate, event), steps)
     return accountant.get_epsilon(delta)
 
 
@@ -65,6 +66,7 @@ def test_reported_epsilon_is_that_of_the_noise_that_a_run_really_drew(tmp_path, 
 
     monkeypatch.setattr(step, "add_noise", watched)
     monkeypatch.setattr(statistics, "add_noise", watched)
+    monkeypatch.setattr("fedward.privacy.advice._EPSILONS", ())  # with sampling, a plan for each takes seconds
     overrides = ["training.sample_rate=0.3", "training.local_steps=3", f"split.by={by}"]
     network = Network.ms(tmp_path, sites=1, patients=30, overrides=overrides)
     reported = summary(network.train(rounds=3))["privacy"]["epsilon"]

@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 from dp_accounting import get_epsilon_gaussian
 
+from executables import cli
 from fedward import diseases
 from fedward.errors import FedwardError
 from fedward.privacy.accounting import EVERYONE, Mechanism, epsilon, neighbours
@@ -22,7 +23,7 @@ from fedward.samples import Samples
 from fedward.study.load import load_study
 from fedward_client.storage.folder import SiteFolder
 from fedward_proto.payloads_pb2 import Request
-from harness import DirectGrid, Network, cli, ms_data
+from harness import DirectGrid, Network, ms_data
 from operators import join, running, server, site, spent, train_until
 
 ONE = "site-01"

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from executables import cli
 from fedward.audit import report
 from fedward.crypto import sums
 from fedward.errors import FedwardError
@@ -15,7 +16,7 @@ from fedward.training.build import build
 from fedward_client.accounts import accounts
 from fedward_proto import codec
 from fedward_proto.payloads_pb2 import Encrypted, Reply, Request
-from harness import SMALL_MS, DirectGrid, Network, cli, summary
+from harness import SMALL_MS, DirectGrid, Network, summary
 
 SHARED = "privacy.noise=shared"
 AUDITED = load_study("ms", [SHARED, "model.deep_weight=0", "training.pgd.steps=0"])
