@@ -42,15 +42,14 @@ def _enter(folder, environment, typed):
     os.environ.clear()  # the warm process has that of the test that started it
     os.environ.update(environment)
     os.chdir(folder)
-    if typed is not None:
-        reading, writing = os.pipe()
-        os.write(writing, typed.encode())
-        os.close(writing)
-        sys.stdin = os.fdopen(reading)
+    reading, writing = os.pipe()
+    os.write(writing, typed.encode())
+    os.close(writing)
+    sys.stdin = os.fdopen(reading)
     processes.ForkServer = ForkServer
 
 
-def start(program, arguments, log, folder=".", typed=None):
+def start(program, arguments, log, folder=".", typed=""):
     before = partial(_enter, Path(folder).resolve(), ENVIRONMENT, typed)
     return forked.start(PACKAGES[program], arguments, log, before=before)
 

@@ -169,7 +169,7 @@ class Shell:
     def finish(self, command, process, log):
         process.join(600)
         output = log.read_text()
-        assert process.exitcode == 0 and "Traceback" not in output, f"{command}\n{output}"
+        executables.checked(process.exitcode, f"{command}\n{output}")
         if fingerprint := re.search(r"^Fingerprint (\S+)$", output, re.MULTILINE):
             self.words["FINGERPRINT"] = fingerprint[1]
         if model := re.search(r"^Model: +(\S+)$", output, re.MULTILINE):

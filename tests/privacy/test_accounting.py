@@ -19,8 +19,7 @@ from harness import Network, summary
 def independent(history, delta=1e-5):
     accountant = dp.pld.PLDAccountant(value_discretization_interval=2e-4)
     for multiplier, rate, steps in history:
-        event = dp.GaussianDpEvent(multiplier)
-        accountant.compose(event if rate == 1 else dp.PoissonSampledDpEvent(rate, event), steps)
+        accountant.compose(dp.PoissonSampledDpEvent(rate, dp.GaussianDpEvent(multiplier)), steps)
     return accountant.get_epsilon(delta)
 
 
